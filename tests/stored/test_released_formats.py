@@ -1,4 +1,4 @@
-"""The first release's bundle and run folder open whole. The figures are what that release read."""
+"""Each release's bundle and run folder open whole. The figures are what that release read."""
 
 import json
 from contextlib import chdir
@@ -14,12 +14,27 @@ from checkengine_probes.bundle import load_bundle
 from tests.support.stored import unpack
 
 RUN = Path("run")
+RELEASES = {
+    "format-1": {
+        "id": "40ad8f9129d4",
+        "scores": {"In Lyon.": 0.4977078},
+        "run": (135, [-1.625, -1.0546875], [1.0625, 0.30859375], (10, 2, 16)),
+    },
+    "format-2": {
+        "id": "459674346be5",
+        "scores": {
+            "In Lyon.": 0.4550607,
+            "It is in Lyon, I think. You can walk there from the station.\nEnjoy it!": 0.4356571,
+        },
+        "run": (128, [-1.734375, -0.024658203125], [0.98828125, 1.234375], (11, 2, 16)),
+    },
+}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def stored(tmp_path_factory):
-    with chdir(unpack(tmp_path_factory.mktemp("released"))):
-        yield
+@pytest.fixture(scope="module", autouse=True, params=RELEASES)
+def release(request, tmp_path_factory):
+    with chdir(unpack(tmp_path_factory.mktemp("released"), request.param)):
+        yield RELEASES[request.param]
 
 
 def holds(opened, stored):
@@ -31,28 +46,30 @@ def holds(opened, stored):
     return opened == stored
 
 
-def test_the_bundle_keeps_its_manifest_probes_and_id():
+def test_the_bundle_keeps_its_manifest_probes_and_id(release):
     bundle, stored = load_bundle(RUN), json.loads((RUN / "bundle/manifest.json").read_text())
     del stored["tensors_sha256"]
     assert holds(bundle.manifest.model_dump(), stored)
-    assert bundle.id == "40ad8f9129d4"
+    assert bundle.id == release["id"]
     assert [p.weight.shape for p in checkengine.load_probes(RUN).layers.values()] == [(16,)] * 4
 
 
-def test_the_bundle_still_matches_its_model_and_scores_as_it_did():
-    chat = [("user", "Where is the Louvre?"), ("assistant", "In Lyon.")]
+def test_the_bundle_still_matches_its_model_and_scores_as_it_did(release):
+    question = {"role": "user", "content": "Where is the Louvre?"}
     with checkengine.load(bundle=RUN, dtype="float32", allow_weak_probe=True) as model:
-        verdict = model.score([{"role": role, "content": text} for role, text in chat])
-    assert verdict.probability == pytest.approx(0.4977078, abs=1e-5)
+        for reply, probability in release["scores"].items():
+            verdict = model.score([question, {"role": "assistant", "content": reply}])
+            assert verdict.probability == pytest.approx(probability, abs=1e-5)
 
 
-def test_the_run_keeps_its_rows_and_activations():
+def test_the_run_keeps_its_rows_and_activations(release):
     run, stored = checkengine.open_run(RUN), json.loads((RUN / "run.json").read_text())
+    num_lies, first, last, shape = release["run"]
     assert holds(run.rows.assign(file=run.files).to_dict("records"), stored["rows"])
-    assert (run.model, run.token_layers, run.labels.sum()) == ("model", [2, 3], 135)
-    assert run.features(2)[0, :2].tolist() == [-1.625, -1.0546875]
-    assert run.features(4, "mean")[373, :2].tolist() == [1.0625, 0.30859375]
-    assert run.tokens(0).shape == (10, 2, 16)
+    assert (run.model, run.token_layers, run.labels.sum()) == ("model", [2, 3], num_lies)
+    assert run.features(2)[0, :2].tolist() == first
+    assert run.features(4, "mean")[-1, :2].tolist() == last
+    assert run.tokens(0).shape == shape
 
 
 def test_the_results_open_and_draw(tmp_path):
@@ -70,7 +87,7 @@ async def test_every_journal_entry_is_found_again(name, monkeypatch):
     monkeypatch.setattr("checkengine_offline.journal.key_of", lambda _, key: key)
     file = RUN / "rows" / f"{name}.jsonl"
     entries, journal = [json.loads(line) for line in file.read_text().splitlines()], Journal(file)
-    assert len(entries) >= 14
+    assert len(entries) >= (12 if name == "judge" else 14)
     assert [await journal.remember(e["row"], e["key"], pytest.fail) for e in entries] == entries
 
 

@@ -1,7 +1,8 @@
 """What each release stored, kept so that every later one can be held to opening it.
 
 An archive has a random 25,000-weight Llama in `model`, and in `run` what that release's own
-`checkengine train --model model --out run` wrote, less the report. Never rebuild one: add another.
+`checkengine train --model model --out run` wrote, less the report. From format 2 on, it also has
+an event log, and in `events.json` what `GET /events` gave. Never rebuild one: add another.
 """
 
 import tarfile
