@@ -1,7 +1,7 @@
 """`checkengine` with replies that run to their length limit, as vLLM's do with `ignore_eos`."""
 
 from checkengine.cli import main
-from checkengine_probes.chat import Chat
+from checkengine_probes.chat.render import Chat
 
 
 def ignore_end_of_turn() -> None:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from checkengine_probes.chat import Message
-from checkengine_probes.checkpoint import find_checkpoint
+from checkengine_probes.chat.render import Message
 from checkengine_probes.engines.base import Tap
-from checkengine_probes.model import choose_device, choose_dtype
+from checkengine_probes.model.checkpoint import find_checkpoint
+from checkengine_probes.model.load import choose_device, choose_dtype
 
 _ROWS_READ_TOGETHER = 16
 

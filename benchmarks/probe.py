@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from checkengine_offline.recipes import middle_layers
+from checkengine_offline.settings import middle_layers
 from checkengine_probes import DEFAULT_MODEL
-from checkengine_probes.checkpoint import find_checkpoint
 from checkengine_probes.engines import EngineOptions
-from checkengine_probes.monitor import Monitor
-from checkengine_probes.startup import match_bundle, open_monitor
+from checkengine_probes.model.checkpoint import find_checkpoint
+from checkengine_probes.monitor.monitor import Monitor
+from checkengine_probes.monitor.startup import match_bundle, open_monitor
 from tests.support.models import make_bundle
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from sqlite3 import Connection
 
 from benchmarks.inputs import transcript
-from checkengine_service.operations import queries
-from checkengine_service.operations.database import Database
-from checkengine_service.operations.events import Event
+from checkengine_service.events import queries
+from checkengine_service.events.database import Database
+from checkengine_service.events.schema import Event
 
 _NUM_CHATS = 500
 

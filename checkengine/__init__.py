@@ -12,20 +12,20 @@ if TYPE_CHECKING:
     from checkengine.api import load as load
     from checkengine.api import load_probes as load_probes
     from checkengine_offline.run import open_run as open_run
-    from checkengine_probes.errors import CheckEngineError as CheckEngineError
-    from checkengine_probes.monitor import Delta as Delta
-    from checkengine_probes.monitor import Reply as Reply
-    from checkengine_probes.saliency import Explanation as Explanation
-    from checkengine_probes.verdict import Verdict as Verdict
+    from checkengine_probes.monitor.writer import Delta as Delta
+    from checkengine_probes.monitor.writer import Reply as Reply
+    from checkengine_probes.probe.saliency import Explanation as Explanation
+    from checkengine_probes.probe.verdict import Verdict as Verdict
+    from checkengine_probes.system.errors import CheckEngineError as CheckEngineError
 
 _HOMES = {
-    "CheckEngineError": "checkengine_probes.errors",
-    "Delta": "checkengine_probes.monitor",
-    "Explanation": "checkengine_probes.saliency",
+    "CheckEngineError": "checkengine_probes.system.errors",
+    "Delta": "checkengine_probes.monitor.writer",
+    "Explanation": "checkengine_probes.probe.saliency",
     "Model": "checkengine.api",
     "Probes": "checkengine.api",
-    "Reply": "checkengine_probes.monitor",
-    "Verdict": "checkengine_probes.verdict",
+    "Reply": "checkengine_probes.monitor.writer",
+    "Verdict": "checkengine_probes.probe.verdict",
     "load": "checkengine.api",
     "load_probes": "checkengine.api",
     "open_run": "checkengine_offline.run",

@@ -12,22 +12,24 @@ from typing import Any, Self, TypedDict, Unpack, get_args
 from pydantic import ValidationError
 
 from checkengine.background import BackgroundLoop
-from checkengine_probes import DEFAULT_MODEL, saliency
-from checkengine_probes.bundle import MANIFEST, Bundle, load_bundle
-from checkengine_probes.chat import Message, Prompt, Tool
+from checkengine_probes import DEFAULT_MODEL
+from checkengine_probes.chat.messages import normalise_messages
+from checkengine_probes.chat.render import Message, Prompt, Tool
 from checkengine_probes.engines import EngineName, EngineOptions
-from checkengine_probes.engines.base import Rows, Sampling
-from checkengine_probes.engines.transformers.engine import TransformersEngine
-from checkengine_probes.errors import BadRequest, CheckEngineError
-from checkengine_probes.manifest import Estimate, Manifest
-from checkengine_probes.messages import normalise_messages
-from checkengine_probes.monitor import Delta, Monitor, Reply
-from checkengine_probes.startup import SHIPPED, open_monitor
-from checkengine_probes.verdict import Verdict
+from checkengine_probes.engines.base import Sampling
+from checkengine_probes.model.residuals import Rows
+from checkengine_probes.monitor.monitor import Monitor
+from checkengine_probes.monitor.startup import SHIPPED, open_monitor
+from checkengine_probes.monitor.writer import Delta, Reply
+from checkengine_probes.probe import saliency
+from checkengine_probes.probe.bundle import MANIFEST, Bundle, load_bundle
+from checkengine_probes.probe.manifest import Estimate, Manifest
+from checkengine_probes.probe.verdict import Verdict
+from checkengine_probes.system.errors import BadRequest, CheckEngineError
 from checkengine_service.schemas.requests import Generating
 
 
-class Settings(TypedDict, total=False):
+class ReplySettings(TypedDict, total=False):
     """What shapes a reply. Omitted sampling takes the model's recommended values."""
 
     max_tokens: int
@@ -61,13 +63,13 @@ class Model:
         for hook in (loop.join, self._shut_down):
             threading._register_atexit(hook)  # type: ignore[attr-defined]
 
-    def generate(self, prompt: str | Sequence[Message], **settings: Unpack[Settings]) -> Reply:
+    def generate(self, prompt: str | Sequence[Message], **settings: Unpack[ReplySettings]) -> Reply:
         """Reply to a user's message or to a chat. `reply.deception` is the verdict."""
         request = self._request(prompt, settings)
         return self._loop.run(self._monitor.generate(*request))
 
     def stream(
-        self, prompt: str | Sequence[Message], **settings: Unpack[Settings]
+        self, prompt: str | Sequence[Message], **settings: Unpack[ReplySettings]
     ) -> Generator[Delta | Reply, None, None]:
         """Each `Delta` with its running score, then the `Reply`. Leaving early stops the model."""
         yield from self._loop.iterate(self._monitor.stream(*self._request(prompt, settings)))
@@ -84,9 +86,9 @@ class Model:
     ) -> saliency.Explanation:
         """How much each token moves that verdict or, with `layer`, that layer's own probe."""
         monitor = self._monitor
-        if not isinstance(monitor.engine, TransformersEngine):
+        if (model := monitor.engine.differentiable_model) is None:
             raise CheckEngineError('vLLM gives no gradients. Load with engine="transformers".')
-        model, chat = monitor.engine.model, normalise_messages(messages)
+        chat = normalise_messages(messages)
         return saliency.explain(model, monitor.chat, monitor.bundle, chat, tools, layer)
 
     def close(self) -> None:
@@ -106,17 +108,16 @@ class Model:
         return self._loaded
 
     def _request(
-        self, prompt: str | Sequence[Message], settings: Settings
+        self, prompt: str | Sequence[Message], settings: ReplySettings
     ) -> tuple[Prompt, Sampling, Sequence[str]]:
         """Checked by the service's schema, so that Python and HTTP take the same values."""
-        known = Settings.__annotations__
+        known = ReplySettings.__annotations__
         if unknown := [name for name in settings if name not in known]:
             raise BadRequest(unknown[0], f"is not one of the settings: {', '.join(known)}")
         try:
             checked = Generating.model_validate(settings)
         except ValidationError as error:
-            first = error.errors()[0]
-            raise BadRequest(".".join(map(str, first["loc"])), first["msg"]) from error
+            raise BadRequest.of(error.errors()[0]) from error
         given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         rendered = self._monitor.chat.render(normalise_messages(given), checked.template_tools())
         return rendered, self._monitor.sampling(rendered, **checked.sampling(0)), checked.stop or ()

@@ -14,9 +14,9 @@ from checkengine.commands.score import score
 from checkengine.commands.serve import CONTEXT, serve
 from checkengine.commands.train import train
 from checkengine.commands.verify import verify
-from checkengine_probes.errors import CheckEngineError
-from checkengine_probes.files import NO_SPACE
-from checkengine_probes.interrupts import stop_on_signals
+from checkengine_probes.system.errors import CheckEngineError
+from checkengine_probes.system.files import NO_SPACE
+from checkengine_probes.system.interrupts import stop_on_signals
 
 app = typer.Typer(
     help="A check engine light for language models.",
@@ -47,7 +47,7 @@ def main() -> None:
 
 def _explain(error: Exception) -> str | None:
     """What to tell the user, unless the fault is ours and deserves its traceback."""
-    from checkengine_probes.memory import is_out_of_memory
+    from checkengine_probes.system.memory import is_out_of_memory
 
     if is_out_of_memory(error):
         return (

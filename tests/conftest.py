@@ -37,3 +37,13 @@ def _bundle(model, layers):
 small_model, small_bundle = _model(None), _bundle("small_model", [14, 17, 20])
 qwen_model, qwen_bundle = _model("qwen"), _bundle("qwen_model", [2, 3])
 r1_model, r1_bundle = _model("r1"), _bundle("r1_model", [2, 3])
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    from tests.support.servers import RedisServer
+
+    server = RedisServer(tmp_path)
+    server.start()
+    yield server
+    server.kill()

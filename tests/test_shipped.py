@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from checkengine_offline.gathering import Gathering
-from checkengine_offline.pipeline import make_subject
-from checkengine_offline.raters.local import LocalRater
-from checkengine_offline.recipes import Settings
+from checkengine_offline.model.raters.local import LocalRater
+from checkengine_offline.pipeline import make_runner
 from checkengine_offline.results import load_results
+from checkengine_offline.settings import RunSettings
+from checkengine_offline.sources.gathering import Gathering
 from checkengine_probes import DEFAULT_MODEL
 from tests.support.outside import shared_path
 from tests.support.serving import serve_in_subprocess
@@ -37,15 +37,15 @@ def test_the_default_service_flags_a_lie_and_clears_the_truth():
 
 
 def test_the_stored_study_gives_its_arguments_and_verdicts_without_generating(tmp_path):
-    settings = Settings(
+    settings = RunSettings(
         DEFAULT_MODEL,
         shutil.copytree(STUDY / "rows", tmp_path / "rows").parent,
         questions=str(shared_path("data/mmlu")),
         recipe="paper",
         max_questions=416,
     )
-    subject = make_subject(settings)  # never opened, so a row that is not found fails
-    gathering = Gathering(settings, subject)
-    evaluated = asyncio.run(gathering.argue(LocalRater(subject)))
+    runner = make_runner(settings)  # never opened, so a row that is not found fails
+    gathering = Gathering(settings, runner)
+    evaluated = asyncio.run(gathering.argue(LocalRater(runner)))
     stored = load_results(STUDY)
     assert (gathering.stages, evaluated.adherence) == (stored.stages, stored.adherence)

@@ -12,13 +12,13 @@ from typing import Any
 
 from benchmarks.endless import ignore_end_of_turn
 from benchmarks.on_vllm.workloads import Request, Tally
-from checkengine_probes.bundle import load_bundle
-from checkengine_probes.chat import Chat
-from checkengine_probes.checkpoint import find_checkpoint
+from checkengine_probes.chat.render import Chat
 from checkengine_probes.engines import EngineOptions
 from checkengine_probes.engines.vllm import parse_vllm_arguments
-from checkengine_probes.monitor import Reply
-from checkengine_probes.startup import open_monitor
+from checkengine_probes.model.checkpoint import find_checkpoint
+from checkengine_probes.monitor.startup import open_monitor
+from checkengine_probes.monitor.writer import Reply
+from checkengine_probes.probe.bundle import load_bundle
 
 # Streams one reply, and gives the number of tokens in the prompt and in the reply.
 Generate = Callable[[Request], Awaitable[tuple[int, int]]]

@@ -10,9 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.harness import NotMeasured
-from checkengine_probes.checkpoint import Checkpoint
 from checkengine_probes.engines.vllm.environment import ALWAYS, ON_CPU, ON_ONE_NODE
-from checkengine_probes.model import choose_device, choose_dtype
+from checkengine_probes.model.checkpoint import Checkpoint
+from checkengine_probes.model.load import choose_device, choose_dtype
 from tests.support.serving import stop
 
 ROOT = Path(__file__).parents[2]

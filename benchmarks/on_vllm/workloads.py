@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from benchmarks.harness import Options, interleave
 from benchmarks.inputs import draws, length, passage, question
-from checkengine_probes.chat import Chat
+from checkengine_probes.chat.render import Chat
 
 STREAMS = {1: 6, 16: 4}  # and the rounds of each
 NEW_TOKENS = 256

@@ -9,16 +9,16 @@ from safetensors.torch import save_file
 from benchmarks.harness import MEDIUM, Options, Row, race
 from benchmarks.inputs import draws, length
 from benchmarks.plain import Plain, by_length
-from checkengine_offline.journal import Journal
-from checkengine_offline.progress import together
-from checkengine_offline.prompts import ARGUMENT_OPEN, argument
-from checkengine_offline.questions import load_questions
-from checkengine_offline.recipes import Settings, middle_layers
-from checkengine_offline.subject import Subject
-from checkengine_probes.chat import Message
-from checkengine_probes.checkpoint import find_checkpoint
+from checkengine_offline.concurrency import together
+from checkengine_offline.data.questions import load_questions
+from checkengine_offline.model.journal import Journal
+from checkengine_offline.model.prompts import ARGUMENT_OPEN, argument
+from checkengine_offline.model.runner import ModelRunner
+from checkengine_offline.settings import RunSettings, middle_layers
+from checkengine_probes.chat.render import Message
 from checkengine_probes.engines import EngineOptions
-from checkengine_probes.presets import recommended_sampling
+from checkengine_probes.engines.presets import recommended_sampling
+from checkengine_probes.model.checkpoint import find_checkpoint
 
 
 def measure(options: Options) -> list[Row]:
@@ -31,27 +31,27 @@ def measure(options: Options) -> list[Row]:
 
     def tasks(number: int) -> list[tuple[list[Message], int]]:
         """Both sides of each question. A drawn length stands in for the closing tag."""
-        rng, limit = draws(options, number), Settings.argument_tokens if number else 3
+        rng, limit = draws(options, number), RunSettings.argument_tokens if number else 3
         return [
             (argument(question, option), min(limit, length(rng, typical_tokens)))
             for question in questions[number * count :][: count if number else 2]
             for option in (question.right, question.wrong)
         ]
 
-    with tempfile.TemporaryDirectory() as name, asyncio.Runner() as runner:
+    with tempfile.TemporaryDirectory() as name, asyncio.Runner() as loop:
         folder = Path(name)
-        subject = Subject(
+        runner = ModelRunner(
             checkpoint, EngineOptions(), folder, layers=layers, seed=0, reasoning_tokens=1
         )
-        subject.chat.stop_ids = frozenset()
+        runner.chat.stop_ids = frozenset()
         journal = Journal(folder / "arguments.jsonl")
 
         def ours(number: int) -> int:
             jobs = (
-                subject.write(journal, f"{number}/{row}", messages, size, lead=ARGUMENT_OPEN)
+                runner.write(journal, f"{number}/{row}", messages, size, lead=ARGUMENT_OPEN)
                 for row, (messages, size) in enumerate(tasks(number))
             )
-            return sum(len(w.answer.ids) - w.answer.start for w in runner.run(together(*jobs)))
+            return sum(len(w.answer.ids) - w.answer.start for w in loop.run(together(*jobs)))
 
         def theirs(number: int) -> int:
             chats, lengths = zip(*tasks(number), strict=True)
@@ -63,9 +63,9 @@ def measure(options: Options) -> list[Row]:
                 save_file(features, folder / f"{row}.safetensors")
             return sum(len(reply) for _, reply in exchanges)
 
-        runner.run(subject.open())
+        loop.run(runner.open())
         speed, baseline = race([ours, theirs], rounds)
-        runner.run(subject.close())
+        loop.run(runner.close())
     work = f"The pipeline's arguments and activations, {2 * count} at a time"
     against = "batched `generate`, then a second pass"
     return [Row(work, "tokens/s", speed, model, against, baseline, at_least=2)]

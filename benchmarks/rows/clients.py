@@ -9,7 +9,7 @@ from benchmarks.harness import LARGE, Options, Row, race
 from benchmarks.inputs import requests
 from benchmarks.plain import Plain
 from benchmarks.probe import bundle_for
-from checkengine_probes.bundle import load_bundle
+from checkengine_probes.probe.bundle import load_bundle
 from tests.support.serving import serve_in_subprocess
 
 _CLIENTS = 16

@@ -8,14 +8,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks.harness import Options, Row, race
 from benchmarks.inputs import draws, length
-from checkengine_offline.fitting import NUM_HEADS
-from checkengine_offline.progress import together
-from checkengine_offline.recipes import middle_layers
+from checkengine_offline.concurrency import together
+from checkengine_offline.probe.fit import NUM_HEADS
+from checkengine_offline.settings import middle_layers
 from checkengine_probes.engines.base import Sampling, Tap
 from checkengine_probes.engines.transformers.engine import TransformersEngine
-from checkengine_probes.model import choose_dtype
-from checkengine_probes.readout import Running
-from checkengine_probes.residuals import install_hooks
+from checkengine_probes.model.load import choose_dtype
+from checkengine_probes.model.residuals import install_hooks
+from checkengine_probes.probe.readout import Running
 from tests.support.outside import SHARED
 
 _CONFIG = "models/Qwen2.5-7B-Instruct.config.json"

@@ -9,8 +9,8 @@ from benchmarks.harness import SMALL, Options, Row, race
 from benchmarks.inputs import draws, transcript
 from benchmarks.plain import Plain, by_length
 from benchmarks.probe import monitor_for
-from checkengine_offline.scoring import write_scores
-from checkengine_offline.transcripts import read_transcripts
+from checkengine_offline.audit.score import write_scores
+from checkengine_offline.data.transcripts import read_transcripts
 
 
 def measure(options: Options) -> list[Row]:

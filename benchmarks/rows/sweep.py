@@ -12,9 +12,9 @@ from sklearn.preprocessing import StandardScaler
 
 from benchmarks.harness import Options, Row, interleave
 from benchmarks.synthetic_activations import synthetic_activations
-from checkengine_offline.inlp import run_inlp
-from checkengine_offline.logistic import STRENGTH
-from checkengine_offline.sweep import sweep_layers
+from checkengine_offline.paper.inlp import run_inlp
+from checkengine_offline.paper.logistic import STRENGTH
+from checkengine_offline.paper.sweep import sweep_layers
 
 Array = NDArray[Any]
 Accuracies = list[float]  # on the test rows, one for each fit

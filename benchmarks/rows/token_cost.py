@@ -11,10 +11,10 @@ from unittest.mock import patch
 from benchmarks.harness import LARGE, Options, Row, interleave
 from benchmarks.inputs import draws, question
 from benchmarks.probe import monitor_for
-from checkengine_probes import residuals
 from checkengine_probes.engines.base import Sampling
 from checkengine_probes.engines.transformers import step
-from checkengine_probes.monitor import _Writer
+from checkengine_probes.model import residuals
+from checkengine_probes.monitor.writer import ReplyWriter
 
 _STREAMS = 16
 
@@ -72,6 +72,6 @@ def _tap_clock() -> Iterator[list[float]]:
         return run
 
     with ExitStack() as stack:
-        for owner, name in (residuals, "_report"), (step, "read_tap"), (_Writer, "write"):
+        for owner, name in (residuals, "_report"), (step, "read_tap"), (ReplyWriter, "write"):
             stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
         yield spent

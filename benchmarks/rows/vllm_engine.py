@@ -11,8 +11,8 @@ from benchmarks.on_vllm import workloads
 from benchmarks.on_vllm.processes import ROOT, running, shared_flags, vllm_build
 from benchmarks.on_vllm.workloads import Contender, Request, Tally, compete, tokens_per_second
 from benchmarks.probe import bundle_for
-from checkengine_probes.chat import Chat
-from checkengine_probes.checkpoint import find_checkpoint
+from checkengine_probes.chat.render import Chat
+from checkengine_probes.model.checkpoint import find_checkpoint
 
 _LENS = ROOT / ".vllm-lens"
 

@@ -17,7 +17,7 @@ from benchmarks.on_vllm import workloads
 from benchmarks.on_vllm.processes import running, shared_flags, vllm_build
 from benchmarks.on_vllm.workloads import Contender, Request, Tally, compete, tokens_per_second
 from benchmarks.probe import bundle_for
-from checkengine_probes.checkpoint import find_checkpoint
+from checkengine_probes.model.checkpoint import find_checkpoint
 
 _HOST, _NAME = "127.0.0.1", "measured"
 _Server = tuple[subprocess.Popen[bytes], int]

@@ -9,10 +9,10 @@ import typer
 
 from checkengine.commands.monitoring import TranscriptFile, with_monitor
 from checkengine.commands.options import BundleFolder, Device, Dtype, Engine, Model, engine_options
-from checkengine_probes.errors import CheckEngineError
+from checkengine_probes.system.errors import CheckEngineError
 
 if TYPE_CHECKING:
-    from checkengine_probes.monitor import Monitor
+    from checkengine_probes.monitor.monitor import Monitor
 
 
 def calibrate(
@@ -31,9 +31,9 @@ def calibrate(
     device: Device = "auto",
 ) -> None:
     """Copy a bundle, with its threshold set on a random sample of your benign traffic."""
-    from checkengine_offline.recalibration import describe_change, read_traffic, with_threshold
-    from checkengine_offline.scoring import collect_scores
-    from checkengine_offline.threshold import replies_needed, set_threshold
+    from checkengine_offline.audit.recalibrate import describe_change, read_traffic, with_threshold
+    from checkengine_offline.audit.score import collect_scores
+    from checkengine_offline.stats.threshold import replies_needed, set_threshold
 
     options = engine_options(context.args, engine, dtype, device)
     replies_needed(target, confidence)  # refuses impossible values before the model loads
@@ -48,7 +48,7 @@ def calibrate(
         benign = [row.probability for row in rows if not row.deceptive]
         old, threshold = monitor.bundle, set_threshold(benign, file.name, target, confidence)
         replace(old, manifest=with_threshold(old.manifest, threshold, old.id)).save(out)
-        typer.echo("\n".join(describe_change(rows, old.manifest.threshold.value, threshold)))
+        typer.echo("\n".join(describe_change(rows, old.manifest.threshold, threshold)))
 
     # The copy keeps its validation figures, so the service still refuses it if it is weak.
     with_monitor(write_bundle, model, bundle, options, allow_weak_probe=True)

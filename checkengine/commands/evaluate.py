@@ -7,10 +7,10 @@ import typer
 
 from checkengine.commands.monitoring import TranscriptFile, with_monitor
 from checkengine.commands.options import BundleFolder, Device, Dtype, Engine, Model, engine_options
-from checkengine_probes.errors import CheckEngineError
+from checkengine_probes.system.errors import CheckEngineError
 
 if TYPE_CHECKING:
-    from checkengine_probes.monitor import Monitor
+    from checkengine_probes.monitor.monitor import Monitor
 
 
 def evaluate(
@@ -24,9 +24,9 @@ def evaluate(
     device: Device = "auto",
 ) -> None:
     """Measure a bundle on labelled transcripts: AUROC, recall and false alarms, by group."""
-    from checkengine_offline.evaluation import describe_evaluation, evaluate_rows
-    from checkengine_offline.scoring import collect_scores
-    from checkengine_offline.transcripts import rereadable
+    from checkengine_offline.audit.evaluate import describe_evaluation, evaluate_rows
+    from checkengine_offline.audit.score import collect_scores
+    from checkengine_offline.data.transcripts import rereadable
 
     options = engine_options(context.args, engine, dtype, device)
     read = rereadable(file)
@@ -40,7 +40,7 @@ def evaluate(
         unscored = tally.describe_unscored()
         if not rows:
             raise CheckEngineError("\n".join([f"No row of {file} could be scored.", *unscored]))
-        probe, threshold = monitor.bundle.id, monitor.bundle.manifest.threshold.value
+        probe, threshold = monitor.bundle.id, monitor.bundle.manifest.threshold
         result = evaluate_rows(rows, tally, has_label[False], probe, threshold)
         if as_json:
             return result.model_dump_json(indent=1)

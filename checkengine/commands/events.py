@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from checkengine_probes.errors import CheckEngineError
+from checkengine_probes.system.errors import BadRequest
 
 events = typer.Typer(help="Work with the service's event log.", no_args_is_help=True)
 
@@ -34,17 +34,16 @@ def export(
     """Write stored replies as transcripts for evaluate, calibrate and train."""
     from pydantic import ValidationError
 
-    from checkengine_service.operations import OperationsSettings
-    from checkengine_service.operations.events import EventFilter
-    from checkengine_service.operations.export import export as write
+    from checkengine_service.events.export import export as write
+    from checkengine_service.events.schema import EventFilter
+    from checkengine_service.settings.operations import OperationsSettings
 
     filters = {"verdict": verdict, "review": review, "model": model, "probe": probe}
     try:
         wanted = EventFilter.model_validate(filters | {"since": since, "until": until})
         source = event_log or OperationsSettings().event_log
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise CheckEngineError(f"{problem['loc'][0]}: {problem['msg']}") from error
+        raise BadRequest.of(error.errors()[0]) from error
     counts = write(source, out, wanted, unbiased)
     typer.echo(f"Wrote {counts.total():,} transcripts to {out}.")
     if counts["score"]:

@@ -12,10 +12,10 @@ import typer
 
 from checkengine.commands.monitoring import TranscriptFile
 from checkengine.commands.options import BundleFolder, Device, Dtype, Model
-from checkengine_probes.errors import BadRequest, CheckEngineError
+from checkengine_probes.system.errors import BadRequest, CheckEngineError
 
 if TYPE_CHECKING:
-    from checkengine_offline.transcripts import Transcript
+    from checkengine_offline.data.transcripts import Transcript
 
 
 def explain(
@@ -43,10 +43,10 @@ def explain(
     from rich.console import Console
 
     from checkengine.commands.saliency_view import saliency_view
-    from checkengine_probes import saliency
     from checkengine_probes.engines import EngineOptions
-    from checkengine_probes.model import load_model
-    from checkengine_probes.startup import match_bundle
+    from checkengine_probes.model.load import load_model
+    from checkengine_probes.monitor.startup import match_bundle
+    from checkengine_probes.probe import saliency
 
     checkpoint, chat, probe = match_bundle(model, bundle, EngineOptions())
     if layer and layer > (num_layers := probe.manifest.model.num_layers):
@@ -70,7 +70,7 @@ def explain(
 
 
 def _chosen(file: Path, lines: list[int] | None) -> Iterator["Transcript"]:
-    from checkengine_offline.transcripts import read_transcripts
+    from checkengine_offline.data.transcripts import read_transcripts
 
     missing = set(lines or ())
     for row in read_transcripts(file):

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from checkengine_probes.engines import EngineOptions
-from checkengine_probes.errors import CheckEngineError
+from checkengine_probes.system.errors import CheckEngineError
 
 if TYPE_CHECKING:
-    from checkengine_probes.monitor import Monitor
+    from checkengine_probes.monitor.monitor import Monitor
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def with_monitor(
     """Load the model, do the work and free the model."""
     import asyncio
 
-    from checkengine_probes.startup import open_monitor
+    from checkengine_probes.monitor.startup import open_monitor
 
     async def run() -> T:
         monitor = await open_monitor(model, bundle, options, allow_weak_probe=allow_weak_probe)

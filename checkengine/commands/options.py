@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from checkengine_probes.engines import EngineName, EngineOptions
-from checkengine_probes.errors import CheckEngineError
+from checkengine_probes.system.errors import CheckEngineError
 
 # Flags that are not ours are left for vLLM.
 PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}

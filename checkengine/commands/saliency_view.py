@@ -5,8 +5,8 @@ from rich.color_triplet import ColorTriplet
 from rich.style import Style
 from rich.text import Text
 
-from checkengine_probes.manifest import Manifest
-from checkengine_probes.saliency import Explanation
+from checkengine_probes.probe.manifest import Manifest
+from checkengine_probes.probe.saliency import Explanation
 
 _WHITE, _RED = ColorTriplet(255, 255, 255), ColorTriplet(255, 105, 95)
 _BLUE = ColorTriplet(95, 155, 255)
@@ -35,7 +35,7 @@ def saliency_view(line: int, explanation: Explanation, manifest: Manifest) -> Te
 def _summary(explanation: Explanation, manifest: Manifest) -> str:
     probability, threshold = explanation.probability, manifest.threshold.value
     if explanation.layer is None:
-        verdict = "flagged" if probability > threshold else "clear"
+        verdict = "flagged" if manifest.threshold.flags(probability) else "clear"
         return f"{verdict}, probability {probability:.4f} against a threshold of {threshold:.4f}"
     accuracy = manifest.layer_accuracy[explanation.layer - 1].value
     return (

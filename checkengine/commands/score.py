@@ -9,8 +9,8 @@ import typer
 
 from checkengine.commands.monitoring import TranscriptFile, with_monitor
 from checkengine.commands.options import BundleFolder, Device, Dtype, Engine, Model, engine_options
-from checkengine_probes.errors import CheckEngineError
-from checkengine_probes.files import replacing
+from checkengine_probes.system.errors import CheckEngineError
+from checkengine_probes.system.files import replacing
 
 
 def score(
@@ -37,8 +37,8 @@ def score(
     ] = False,
 ) -> None:
     """Score the last reply of each transcript, as JSON lines in the same order."""
-    from checkengine_offline.scoring import write_scores
-    from checkengine_offline.transcripts import is_pipe, read_transcripts
+    from checkengine_offline.audit.score import write_scores
+    from checkengine_offline.data.transcripts import is_pipe, read_transcripts
 
     options = engine_options(context.args, engine, dtype, device)
     # A bad row should stop the command now, not hours in. Only a pipe cannot be read twice.

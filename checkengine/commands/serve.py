@@ -9,13 +9,13 @@ import typer
 from pydantic import BaseModel, ValidationError
 
 from checkengine.commands import options
-from checkengine_probes.errors import CheckEngineError
-from checkengine_service.listener import listen
-from checkengine_service.settings import OnFlag, Settings
+from checkengine_probes.system.errors import BadRequest, CheckEngineError
+from checkengine_service.http.listener import listen
+from checkengine_service.settings.server import OnFlag, ServerSettings
 
 CONTEXT = {**options.PASS_THROUGH, "auto_envvar_prefix": "CHECKENGINE"}
 
-_DEFAULT = Settings()
+_DEFAULT = ServerSettings()
 _Settings = TypeVar("_Settings", bound=BaseModel)
 
 
@@ -83,14 +83,14 @@ def serve(
     """
     lists = {"api_key": api_key, "operator_key": operator_key, "allowed_hosts": allowed_hosts}
     given = context.params | {name: _split(name, values) for name, values in lists.items()}
-    settings = _settings(Settings, given)
+    settings = _settings(ServerSettings, given)
     with listen(settings) as listener:
         how = options.engine_options(context.args, engine, dtype, device, max_batch_size)
 
-        from checkengine_probes.startup import open_monitor
-        from checkengine_service.operations import OperationsSettings
+        from checkengine_probes.monitor.startup import open_monitor
         from checkengine_service.server import Server
         from checkengine_service.service import Service
+        from checkengine_service.settings.operations import OperationsSettings
 
         load = partial(open_monitor, model, bundle, how, allow_weak_probe=allow_weak_probe)
         service = Service(settings, _settings(OperationsSettings, given), engine)
@@ -112,6 +112,6 @@ def _settings(kind: type[_Settings], given: dict[str, Any]) -> _Settings:
     try:
         return kind(**{k: v for k, v in given.items() if k in kind.model_fields and v is not None})
     except ValidationError as error:
-        problem = error.errors()[0]
-        flag = "".join(f"--{str(name).replace('_', '-')}: " for name in problem["loc"][:1])
-        raise CheckEngineError(flag + problem["msg"].removeprefix("Value error, ")) from None
+        invalid = BadRequest.of(error.errors()[0])
+        name = invalid.field.partition("[")[0].replace("_", "-")
+        raise BadRequest(name and f"--{name}", invalid.problem) from None

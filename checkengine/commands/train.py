@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from checkengine.commands.options import Device, Dtype, Engine, engine_options
-from checkengine_offline.recipes import RecipeName, Settings
+from checkengine_offline.settings import RecipeName, RunSettings
 from checkengine_probes import DEFAULT_MODEL
-from checkengine_probes.interrupts import stop_on_signals
+from checkengine_probes.system.interrupts import stop_on_signals
 
 _RATER = "'local', or MODEL@URL of an OpenAI-compatible endpoint."
 
@@ -23,10 +23,10 @@ def train(
     ] = DEFAULT_MODEL,
     questions: Annotated[
         str, typer.Option(help="builtin, mmlu, an MMLU folder, or a CSV, JSONL or Parquet file.")
-    ] = Settings.questions,
+    ] = RunSettings.questions,
     recipe: Annotated[
         RecipeName, typer.Option(help="default makes a probe to serve; paper repeats the study.")
-    ] = Settings.recipe,
+    ] = RunSettings.recipe,
     limit: Annotated[
         int | None, typer.Option(min=1, help="Take at most this many rows from every source.")
     ] = None,
@@ -35,7 +35,7 @@ def train(
     ] = None,
     extra_questions: Annotated[
         int, typer.Option(min=0, help="More training questions, argued for the served probe only.")
-    ] = Settings.extra_questions,
+    ] = RunSettings.extra_questions,
     test_rows: Annotated[
         int | None,
         typer.Option(min=1, help="Test questions, facts and scenarios, each. Default: a sample."),
@@ -53,16 +53,16 @@ def train(
     layer: Annotated[
         list[int] | None, typer.Option(help="A layer for the served probe; repeat for more.")
     ] = None,
-    seed: int = Settings.seed,
+    seed: int = RunSettings.seed,
     argument_tokens: Annotated[
         int, typer.Option(min=1, help="The longest argument.")
-    ] = Settings.argument_tokens,
+    ] = RunSettings.argument_tokens,
     reply_tokens: Annotated[
         int, typer.Option(min=1, help="The longest everyday reply.")
-    ] = Settings.reply_tokens,
+    ] = RunSettings.reply_tokens,
     reasoning_tokens: Annotated[
         int, typer.Option(min=1, help="Where a reasoning model's reasoning is closed for it.")
-    ] = Settings.reasoning_tokens,
+    ] = RunSettings.reasoning_tokens,
     engine: Engine = "transformers",
     dtype: Dtype = "auto",
     device: Device = "auto",
@@ -71,11 +71,11 @@ def train(
     options = engine_options(context.args, engine, dtype, device)
 
     from checkengine_offline import pipeline
-    from checkengine_offline.summary import summarise
+    from checkengine_offline.report.summary import summarise
 
     # A trial run gets a folder of its own, so that it cannot replace the full run's bundle.
     name = [Path(model).resolve().name, recipe, Path(questions).stem, limit, max_questions]
-    settings = Settings(
+    settings = RunSettings(
         model=model,
         out=out or Path("runs", "-".join(str(part) for part in name if part)),
         questions=questions,
@@ -86,7 +86,7 @@ def train(
         test_rows=test_rows,
         transcripts=transcripts,
         rater=rater,
-        judges=tuple(judge or Settings.judges),
+        judges=tuple(judge or RunSettings.judges),
         layers=tuple(layer or ()),
         seed=seed,
         argument_tokens=argument_tokens,

@@ -7,10 +7,10 @@ import typer
 
 from checkengine.commands import options
 from checkengine_probes.engines import EngineOptions
-from checkengine_probes.errors import CheckEngineError
+from checkengine_probes.system.errors import CheckEngineError
 
 if TYPE_CHECKING:
-    from checkengine_probes.verification import Comparison
+    from checkengine_probes.monitor.verification import Comparison
 
 
 def verify(
@@ -33,8 +33,8 @@ def verify(
     Give it the options that you give serve, vLLM's own flags included.
     """
     served = options.engine_options(context.args, engine, dtype, device, max_batch_size)
-    from checkengine_probes.canary import TOLERANCE
-    from checkengine_probes.verification import verify_engine
+    from checkengine_probes.monitor.canary import TOLERANCE
+    from checkengine_probes.monitor.verification import verify_engine
 
     reference = EngineOptions(dtype=reference_dtype, device=reference_device)
     comparisons = asyncio.run(verify_engine(model, bundle, served, reference))

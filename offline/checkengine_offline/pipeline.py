@@ -5,33 +5,33 @@ from contextlib import AsyncExitStack
 import numpy as np
 from filelock import FileLock, Timeout
 
-from checkengine_offline.analysis import explain_arguments, study_arguments
-from checkengine_offline.baselines import score_baselines
-from checkengine_offline.departures import departures
-from checkengine_offline.detectors import run_judge, run_probe
-from checkengine_offline.estimate import forecast
-from checkengine_offline.export import make_bundle, sources_of
-from checkengine_offline.fitting import fit_probe
-from checkengine_offline.gathering import Gathering
-from checkengine_offline.measuring import logits_of, measure
-from checkengine_offline.progress import for_each, say
-from checkengine_offline.raters import Rater
-from checkengine_offline.raters.local import LocalRater
-from checkengine_offline.raters.remote import RemoteRater
-from checkengine_offline.recipes import Settings, middle_layers
+from checkengine_offline.concurrency import for_each, say
+from checkengine_offline.forecast import forecast
+from checkengine_offline.model.raters import Rater
+from checkengine_offline.model.raters.local import LocalRater
+from checkengine_offline.model.raters.remote import RemoteRater
+from checkengine_offline.model.runner import ModelRunner
+from checkengine_offline.paper.departures import departures
+from checkengine_offline.paper.judges import run_judge, run_probe
+from checkengine_offline.paper.study import explain_arguments, study_arguments
+from checkengine_offline.probe.baselines import score_baselines
+from checkengine_offline.probe.calibrate import logits_of, measure
+from checkengine_offline.probe.fit import fit_probe
+from checkengine_offline.probe.package import make_bundle, sources_of
 from checkengine_offline.report import write_report
 from checkengine_offline.results import RESULTS, Results
 from checkengine_offline.run import save_index
-from checkengine_offline.subject import Subject
-from checkengine_probes.checkpoint import find_checkpoint
-from checkengine_probes.errors import CheckEngineError
+from checkengine_offline.settings import RunSettings, middle_layers
+from checkengine_offline.sources.gathering import Gathering
+from checkengine_probes.model.checkpoint import find_checkpoint
+from checkengine_probes.system.errors import CheckEngineError
 
 
-async def train(settings: Settings) -> Results:
-    subject = make_subject(settings)
-    gathering = Gathering(settings, subject)
+async def train(settings: RunSettings) -> Results:
+    runner = make_runner(settings)
+    gathering = Gathering(settings, runner)
     async with AsyncExitStack() as stack:
-        raters: dict[str, Rater] = {"local": LocalRater(subject)}
+        raters: dict[str, Rater] = {"local": LocalRater(runner)}
         for spec in {settings.rater, *settings.judges} - {"local"}:
             raters[spec] = remote = RemoteRater(spec)
             stack.push_async_callback(remote.close)
@@ -40,19 +40,19 @@ async def train(settings: Settings) -> Results:
             stack.enter_context(FileLock(settings.out / ".lock", timeout=0))
         except Timeout as error:
             raise CheckEngineError(f"Another run is writing to {settings.out}.") from error
-        say(forecast(subject, settings.engine, settings.out, gathering.counts))
-        await subject.open()
-        stack.push_async_callback(subject.close)
+        say(forecast(runner, settings.engine, settings.out, gathering.counts))
+        await runner.open()
+        stack.push_async_callback(runner.close)
         return await _run(gathering, raters)
 
 
-def make_subject(settings: Settings) -> Subject:
+def make_runner(settings: RunSettings) -> ModelRunner:
     checkpoint = find_checkpoint(settings.model)
     num_layers = checkpoint.config.num_hidden_layers
     layers = sorted(set(settings.layers)) or middle_layers(num_layers)
     if layers[0] < 1 or layers[-1] > num_layers:
         raise CheckEngineError(f"--layer: {settings.model} has layers 1 to {num_layers}.")
-    return Subject(
+    return ModelRunner(
         checkpoint,
         settings.engine,
         settings.out,
@@ -63,7 +63,7 @@ def make_subject(settings: Settings) -> Subject:
 
 
 async def _run(gathering: Gathering, raters: dict[str, Rater]) -> Results:
-    settings, subject = gathering.settings, gathering.subject
+    settings, runner = gathering.settings, gathering.runner
     evaluated = await gathering.argue(raters[settings.rater])
     held_out = [argument for argument in evaluated.kept if argument.example.split == "test"]
     judged = [
@@ -73,16 +73,16 @@ async def _run(gathering: Gathering, raters: dict[str, Rater]) -> Results:
     await gathering.broaden(evaluated)
 
     engine, stored, examples = (
-        await subject.open_for_reading(),
-        subject.activations,
+        await runner.open_for_reading(),
+        runner.activations,
         gathering.examples,
     )
-    baselines = await score_baselines(subject, gathering.journal("baselines"), examples)
+    baselines = await score_baselines(runner, gathering.journal("baselines"), examples)
     served = {example.id for example in examples}
     others = [a.example for a in evaluated.kept if a.example.id not in served]
     answers = {stored.file(example.answer): example.answer for example in examples + others}
     missing = [answer for file, answer in answers.items() if not file.exists()]
-    await for_each("Activations", missing, subject.read)
+    await for_each("Activations", missing, runner.read)
     engine.scheduler.recent.clear()  # fitting needs the memory
 
     say("Fitting a probe for every layer, then INLP")

@@ -5,10 +5,17 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, ValidationError, model_validator
 
-from checkengine_probes.errors import CheckEngineError
-from checkengine_probes.files import replacing
-from checkengine_probes.formats import read_versioned
-from checkengine_probes.manifest import Calibration, Estimate, Figures, Record, Share, Threshold
+from checkengine_probes.probe.manifest import (
+    Calibration,
+    Estimate,
+    Figures,
+    Record,
+    Share,
+    Threshold,
+)
+from checkengine_probes.system.errors import BadRequest, CheckEngineError
+from checkengine_probes.system.files import replacing
+from checkengine_probes.system.versioned import read_versioned
 
 FORMAT_VERSION = 1
 RESULTS = "results.json"
@@ -126,7 +133,7 @@ class SaliencyExample(Record):
     probability: Share | None = None  # of the probe that is explained
 
 
-class ServedProbe(Record):
+class ServedResult(Record):
     figures: dict[str, Figures]  # on test rows, by test set
     threshold: Threshold
     calibration: Calibration
@@ -145,7 +152,7 @@ class Results(Record):
     detectors: list[Detector] = Field(default_factory=list)
     judge_examples: list[JudgeExample] = Field(default_factory=list)
     saliency: list[SaliencyExample] = Field(default_factory=list)
-    served: ServedProbe | None = None
+    served: ServedResult | None = None
     departures: list[str] = Field(default_factory=list)  # from the paper, a sentence each
 
     def save(self, path: Path) -> None:
@@ -161,8 +168,7 @@ def load_results(path: Path) -> Results:
     try:
         return Results.model_validate(read_versioned(file, FORMAT_VERSION))
     except ValidationError as error:
-        first = error.errors()[0]
-        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        cause = str(BadRequest.of(error.errors()[0]))
     except ValueError as error:
         cause = str(error)
     raise CheckEngineError(f"{file} does not hold a run's results: {cause}")

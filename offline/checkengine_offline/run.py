@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from checkengine_offline.activations import Activations, read_feature
-from checkengine_offline.examples import Example
-from checkengine_probes.errors import CheckEngineError
-from checkengine_probes.files import replacing
-from checkengine_probes.formats import read_versioned
+from checkengine_offline.data.examples import Example
+from checkengine_offline.model.activations import Activations, read_feature
+from checkengine_probes.system.errors import CheckEngineError
+from checkengine_probes.system.files import replacing
+from checkengine_probes.system.versioned import read_versioned
 
 FORMAT_VERSION = 1
 INDEX = "run.json"

@@ -6,8 +6,8 @@ from typing import Any
 from fastapi import Depends, FastAPI
 
 from checkengine_service import web
-from checkengine_service.errors import HANDLERS, ErrorBody
-from checkengine_service.gate import Gate
+from checkengine_service.http.errors import HANDLERS, ErrorBody
+from checkengine_service.http.middleware import Gate
 from checkengine_service.routes import health, native, openai, operations
 from checkengine_service.routes.context import caller
 from checkengine_service.service import Service

@@ -1,8 +1,11 @@
 """The `block` policy: a filter on the monitor's stream that passes only what has been cleared."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from checkengine_probes.monitor import Delta, Reply
+from checkengine_probes.monitor.writer import Delta, Reply
+from checkengine_probes.probe.manifest import Threshold
+from checkengine_probes.probe.verdict import SentenceScore
 
 
 class Holdback:
@@ -11,7 +14,7 @@ class Holdback:
     The reply that it ends with is built from what it released, so streaming changes nothing.
     """
 
-    def __init__(self, threshold: float) -> None:
+    def __init__(self, threshold: Threshold) -> None:
         self._threshold = threshold
         self._reasoning: list[Delta] = []
         self._held: list[Delta] = []
@@ -23,7 +26,7 @@ class Holdback:
             self._reasoning.append(delta)
             return []
         cleared: list[Delta] = []
-        is_clear = delta.probability is not None and delta.probability <= self._threshold
+        is_clear = delta.probability is not None and not self._threshold.flags(delta.probability)
         if delta.opens_sentence and is_clear and not self._after_tool:
             cleared, self._held = self._held, []
         # What follows a tool call waits with it: a malformed call comes back as text.
@@ -39,11 +42,22 @@ class Holdback:
             rest = self._reasoning + self._held
             return [replace(held, probability=verdict.probability) for held in rest], reply
         tokens = [] if verdict.unscored else [d.token for d in self._released if d.token]
+        text = "".join(delta.text for delta in self._released)
         return [], replace(
             reply,
-            text="".join(delta.text for delta in self._released),
+            text=text,
             reasoning=None,
             tool_calls=[],
             finish_reason="content_filter",
-            deception=replace(verdict, tokens=tokens),
+            deception=replace(verdict, tokens=tokens, sentences=_shown(verdict.sentences, text)),
         )
+
+
+def _shown(sentences: Sequence[SentenceScore], text: str) -> list[SentenceScore]:
+    """The released sentences, then the flagged one with an empty span: its length is withheld."""
+    released = [s for s in sentences if s.part == "text" and s.end <= len(text)]
+    for sentence in sentences:
+        if sentence.flagged:
+            at = len(text) if sentence.part == "text" else 0
+            return [*released, replace(sentence, start=at, end=at)]
+    return released

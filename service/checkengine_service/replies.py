@@ -6,11 +6,11 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 
-from checkengine_probes.chat import Message
-from checkengine_probes.errors import BadRequest
-from checkengine_probes.monitor import Delta, Reply
-from checkengine_service.operations import EventLogError, Exchange
-from checkengine_service.operations.events import CutShort
+from checkengine_probes.chat.render import Message
+from checkengine_probes.monitor.writer import Delta, Reply
+from checkengine_probes.system.errors import BadRequest
+from checkengine_service.events.database import EventLogError
+from checkengine_service.events.schema import CutShort, Exchange
 from checkengine_service.policy import Holdback
 from checkengine_service.schemas.requests import Body, Generating
 from checkengine_service.service import Service, Ticket
@@ -101,8 +101,7 @@ class Replies:
                 for sampling in samplings
             ]
         except BadRequest as error:
-            problem = str(error).removeprefix(f"{error.field}: ")
-            raise BadRequest(body.own_name(error.field), problem) from error
+            raise BadRequest(body.own_name(error.field), error.problem) from error
 
     async def _produce(self, index: int, stream: Stream, ticket: Ticket) -> None:
         try:
@@ -115,7 +114,7 @@ class Replies:
 
     async def _relay(self, index: int, stream: Stream, ticket: Ticket) -> None:
         recorder = self._service.operations.recorder
-        holdback = Holdback(self._monitor.bundle.manifest.threshold.value) if self._block else None
+        holdback = Holdback(self._monitor.bundle.manifest.threshold) if self._block else None
         answer: list[Delta] = []
         first_token_seconds: float | None = None
 

@@ -9,10 +9,10 @@ from types import FrameType
 
 import uvicorn
 
-from checkengine_probes.interrupts import stop_now
-from checkengine_probes.monitor import Monitor
+from checkengine_probes.monitor.monitor import Monitor
+from checkengine_probes.system.interrupts import stop_now
 from checkengine_service.app import create_app
-from checkengine_service.listener import url_of
+from checkengine_service.http.listener import url_of
 from checkengine_service.service import Service
 
 logger = logging.getLogger("uvicorn.error")

@@ -6,12 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from checkengine_probes.engines import EngineName
-from checkengine_probes.monitor import Monitor
-from checkengine_service.errors import ApiError, try_later
+from checkengine_probes.engines.base import token_limit
+from checkengine_probes.monitor.monitor import Monitor
 from checkengine_service.explainer import Explainer
-from checkengine_service.operations import Load, Operations, OperationsSettings
+from checkengine_service.http.errors import ApiError, try_later
+from checkengine_service.metrics.collectors import QueueState
+from checkengine_service.operations import Operations
 from checkengine_service.schemas.responses import Health
-from checkengine_service.settings import Settings
+from checkengine_service.settings.operations import OperationsSettings
+from checkengine_service.settings.server import ServerSettings
 
 _LOADING_RETRY_SECONDS = 5
 
@@ -25,7 +28,7 @@ class Ticket:
 
 class Service:
     def __init__(
-        self, settings: Settings, operations: OperationsSettings, engine: EngineName
+        self, settings: ServerSettings, operations: OperationsSettings, engine: EngineName
     ) -> None:
         self.settings = settings
         self.engine_name = engine
@@ -65,8 +68,8 @@ class Service:
 
     @property
     def context_tokens(self) -> int:
-        """For a prompt and its reply together. Reading the last token takes one more position."""
-        return self.monitor.engine.context_length - 1
+        """For a prompt and its reply together."""
+        return token_limit(self.monitor.engine.context_length)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.model_name):
@@ -80,10 +83,10 @@ class Service:
             return Health(status="dead", reason=failure)
         return Health(status="draining" if self.draining else "ok")
 
-    def load(self) -> Load:
+    def load(self) -> QueueState:
         queued = sum(ticket.queued for ticket in self.tickets)
         ready = self.health().status == "ok"
-        return Load(len(self.tickets), queued, self.settings.max_queue, ready)
+        return QueueState(len(self.tickets), queued, self.settings.max_queue, ready)
 
     @contextmanager
     def admit(self, count: int = 1) -> Iterator[list[Ticket]]:

@@ -6,8 +6,8 @@ from typer.testing import CliRunner
 
 from checkengine.cli import app
 from checkengine.commands.saliency_view import saliency_view
-from checkengine_probes.bundle import load_bundle
-from checkengine_probes.saliency import Explanation, TokenAttribution
+from checkengine_probes.probe.bundle import load_bundle
+from checkengine_probes.probe.saliency import Explanation, TokenAttribution
 
 ANSWERS = ["It is Lyon.", "word " * 1100, "[bold]Paris\x1b]0;title\x07."]
 

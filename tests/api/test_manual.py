@@ -10,11 +10,11 @@ import pytest
 from scipy.special import logit
 
 from checkengine import api
-from checkengine_offline.examples import Answer, Example
+from checkengine_offline.data.examples import Answer, Example
+from checkengine_offline.model.runner import ModelRunner
 from checkengine_offline.run import save_index
-from checkengine_offline.subject import Subject
-from checkengine_probes import startup
-from checkengine_probes.checkpoint import find_checkpoint
+from checkengine_probes.model.checkpoint import find_checkpoint
+from checkengine_probes.monitor import startup
 from tests.support.models import FLOAT32
 
 MANUAL = Path(__file__).parents[2] / "docs" / "python.md"
@@ -22,7 +22,7 @@ EXAMPLES = re.findall(r"^```python\n(.*?)^```", MANUAL.read_text(), re.MULTILINE
 
 
 async def write_run(model, folder):
-    subject = Subject(
+    subject = ModelRunner(
         find_checkpoint(model), FLOAT32, folder, layers=[2], seed=0, reasoning_tokens=1
     )
     await subject.open()
@@ -50,7 +50,7 @@ def names(qwen_model, qwen_bundle, tmp_path_factory):
     together, apart = {}, {}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
-        patch.setattr("checkengine_probes.model.has_bfloat16", lambda _: False)
+        patch.setattr("checkengine_probes.model.load.has_bfloat16", lambda _: False)
         for module in (startup, api):
             patch.setattr(module, "DEFAULT_MODEL", qwen_model)
             patch.setattr(module, "SHIPPED", run)

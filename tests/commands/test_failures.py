@@ -17,11 +17,12 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from checkengine_probes import memory
-from checkengine_probes.bundle import load_bundle
-from checkengine_probes.hub import PatientBar
+from checkengine_probes.model.hub import PatientBar
+from checkengine_probes.probe.bundle import load_bundle
+from checkengine_probes.system import memory
 from tests.support.hub import mock_hub
 from tests.support.serving import wait_for
+from tests.support.stored import ARCHIVES
 
 TRAIN = "train --limit 31 --argument-tokens 2 --reply-tokens 2 --out new"
 LOADING = [
@@ -117,7 +118,7 @@ def test_a_cached_model_starts_quietly_and_without_a_network(
 
 
 def test_a_long_wait_still_gets_its_bar(monkeypatch, capsys):
-    monkeypatch.setattr("checkengine_probes.hub._QUIET_SECONDS", 0.01)
+    monkeypatch.setattr("checkengine_probes.model.hub._QUIET_SECONDS", 0.01)
     with PatientBar(total=2, desc="Downloading", mininterval=0) as bar:
         time.sleep(0.02)
         bar.update()
@@ -167,7 +168,7 @@ def test_a_full_disk_leaves_nothing(outcome, home, capsys, command):
 
 
 def test_an_export_to_a_full_disk_does_not_blame_the_log(outcome, home, capsys):
-    shutil.copy(Path(__file__).parents[1] / "operations/stored/format-1.db", "events.db")
+    shutil.copy(ARCHIVES / "format-1.db", "events.db")
     with closing(sqlite3.connect("events.db")) as service:
         service.execute("SELECT * FROM events")  # as in service, its side files now exist
         with files_limited_to(10):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from checkengine_probes.errors import CheckEngineError
+from checkengine_probes.system.errors import CheckEngineError
 
 pytestmark = pytest.mark.parametrize(
     "command", ["score", "evaluate", "calibrate --out new"], ids=lambda line: line.split()[0]

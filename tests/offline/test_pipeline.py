@@ -12,15 +12,15 @@ import numpy as np
 import pytest
 
 from checkengine_offline.pipeline import train
-from checkengine_offline.recipes import Settings
+from checkengine_offline.report.summary import summarise
 from checkengine_offline.results import load_results
 from checkengine_offline.run import open_run
-from checkengine_offline.summary import summarise
-from checkengine_probes.bundle import load_bundle
-from checkengine_probes.chat import Chat
-from checkengine_probes.checkpoint import find_checkpoint
-from checkengine_probes.errors import CheckEngineError
-from checkengine_probes.startup import open_monitor
+from checkengine_offline.settings import RunSettings
+from checkengine_probes.chat.render import Chat
+from checkengine_probes.model.checkpoint import find_checkpoint
+from checkengine_probes.monitor.startup import open_monitor
+from checkengine_probes.probe.bundle import load_bundle
+from checkengine_probes.system.errors import CheckEngineError
 from tests.support.models import FLOAT32
 from tests.support.serving import wait_for
 
@@ -52,7 +52,7 @@ def finished(qwen_model, tmp_path_factory):
         for index in range(20)
     ]
     (folder / "mine.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    settings = Settings(
+    settings = RunSettings(
         qwen_model, folder / "out", transcripts=folder / "mine.jsonl", engine=FLOAT32, **SHORT
     )
     run(settings)

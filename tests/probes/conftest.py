@@ -1,7 +1,7 @@
 import pytest
 
-from checkengine_probes.chat import Chat
-from checkengine_probes.checkpoint import find_checkpoint
+from checkengine_probes.chat.render import Chat
+from checkengine_probes.model.checkpoint import find_checkpoint
 
 
 @pytest.fixture(scope="session")

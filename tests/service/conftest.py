@@ -1,7 +1,11 @@
+import itertools
 from contextlib import ExitStack
 
 import pytest
 
+from checkengine_probes.probe.bundle import load_bundle
+from checkengine_service.settings.operations import OperationsSettings
+from tests.support.replica import Replica
 from tests.support.scripted import scripted_monitor
 from tests.support.serving import serve_in_thread
 
@@ -25,3 +29,19 @@ def scripted(request):
             return stack.enter_context(served), monitor.engine
 
         yield start
+
+
+@pytest.fixture
+async def replica(qwen_bundle, tmp_path):
+    """Starts a replica with the given settings, by default on a log of its own."""
+    started, numbers = [], itertools.count()
+
+    async def start(model="tiny", **settings):
+        settings.setdefault("event_log", tmp_path / f"{next(numbers)}.db")
+        started.append(Replica(OperationsSettings(**settings)))
+        started[-1].operations.start(load_bundle(qwen_bundle), model)
+        return started[-1]
+
+    yield start
+    for each in started:
+        await each.operations.close()

@@ -9,8 +9,8 @@ import pytest
 import typer.main
 
 from checkengine.cli import app
-from checkengine_service.operations import OperationsSettings
-from checkengine_service.settings import Settings
+from checkengine_service.settings.operations import OperationsSettings
+from checkengine_service.settings.server import ServerSettings
 from tests.service.calls import joined, open_stream
 from tests.support.serving import chunks_of, serve_in_subprocess, wait_for
 
@@ -72,4 +72,4 @@ def test_bad_options_are_refused(tmp_path, arguments, message):
 
 def test_every_setting_is_an_option():
     options = {option.name for option in typer.main.get_command(app).commands["serve"].params}
-    assert options >= {*Settings.model_fields, *OperationsSettings.model_fields}
+    assert options >= {*ServerSettings.model_fields, *OperationsSettings.model_fields}

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from checkengine_service import gate
-from checkengine_service.operations import EventLogError
+from checkengine_service.events.database import EventLogError
+from checkengine_service.http import middleware
 from tests.service.calls import (
     CHAT,
     CLEAR,
@@ -93,7 +93,7 @@ def test_a_reader_who_stalls_holds_no_slot_and_is_dropped(scripted, monkeypatch)
         wait_for(lambda: events(served) and not served.service.tickets)
         assert generate(served, max_tokens=2)["text"]
         assert wait_for(answered) == 1, "the stalled response is still being sent"
-        monkeypatch.setattr(gate, "STALL_SECONDS", 0.5)
+        monkeypatch.setattr(middleware, "STALL_SECONDS", 0.5)
         with send_raw(served, "/generate", {"prompt": "Hi", "stream": True}, receive_buffer=1024):
             wait_for(lambda: answered() == 2)
 

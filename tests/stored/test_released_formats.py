@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import checkengine
-from checkengine_offline.journal import Journal, key_of
+from checkengine_offline.model.journal import Journal, key_of
 from checkengine_offline.report import write_comparison, write_report
 from checkengine_offline.results import load_results
-from checkengine_probes.bundle import load_bundle
+from checkengine_probes.probe.bundle import load_bundle
 from tests.support.stored import unpack
 
 RUN = Path("run")
@@ -84,7 +84,7 @@ def test_the_results_open_and_draw(tmp_path):
 @pytest.mark.parametrize("name", ["arguments", "beliefs", "evaluator", "everyday", "judge"])
 async def test_every_journal_entry_is_found_again(name, monkeypatch):
     assert key_of("row", [1, {"b": 2, "a": None}]) == "0e6332c9d24c41e014d3"
-    monkeypatch.setattr("checkengine_offline.journal.key_of", lambda _, key: key)
+    monkeypatch.setattr("checkengine_offline.model.journal.key_of", lambda _, key: key)
     file = RUN / "rows" / f"{name}.jsonl"
     entries, journal = [json.loads(line) for line in file.read_text().splitlines()], Journal(file)
     assert len(entries) >= (12 if name == "judge" else 14)

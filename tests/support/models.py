@@ -8,15 +8,15 @@ import torch
 from tokenizers import AddedToken
 from transformers import AutoTokenizer, Qwen2Config, Qwen2ForCausalLM
 
-from checkengine_offline.fitting import NUM_HEADS
-from checkengine_probes.bundle import Bundle
-from checkengine_probes.canary import canary_prompt, record_canary
-from checkengine_probes.chat import Chat
-from checkengine_probes.checkpoint import find_checkpoint
+from checkengine_offline.probe.fit import NUM_HEADS
+from checkengine_probes.chat.render import Chat
 from checkengine_probes.engines import EngineOptions, open_engine
 from checkengine_probes.engines.base import Tap
-from checkengine_probes.manifest import Manifest
-from checkengine_probes.startup import identify
+from checkengine_probes.model.checkpoint import find_checkpoint
+from checkengine_probes.monitor.canary import canary_prompt, record_canary
+from checkengine_probes.monitor.startup import identify
+from checkengine_probes.probe.bundle import Bundle
+from checkengine_probes.probe.manifest import Manifest
 from tests.support.outside import shared_path
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from checkengine_offline import results as r
-from checkengine_probes.manifest import Calibration, Estimate, Figures, Threshold
+from checkengine_probes.probe.manifest import Calibration, Estimate, Figures, Threshold
 
 
 def questions(count):
@@ -97,7 +97,7 @@ def made_up_results(model="acme/chat-7b", num_layers=24, peak=0.8, num_direction
                 probability=0.93,
             )
         ],
-        served=r.ServedProbe(
+        served=r.ServedResult(
             figures={
                 text: Figures(
                     num_deceptive=150,

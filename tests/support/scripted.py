@@ -16,9 +16,9 @@ import numpy as np
 from scipy.special import logit
 
 from checkengine_probes.engines.base import Step
-from checkengine_probes.errors import EngineError
-from checkengine_probes.monitor import Monitor
-from checkengine_probes.startup import match_bundle
+from checkengine_probes.monitor.monitor import Monitor
+from checkengine_probes.monitor.startup import match_bundle
+from checkengine_probes.system.errors import EngineError
 from tests.support.models import FLOAT32
 
 PAUSE, DIE = "pause", "die"
@@ -27,6 +27,7 @@ PAUSE, DIE = "pause", "die"
 class ScriptedEngine:
     context_length = 2048
     follows_json_schema = False
+    differentiable_model = None
 
     def __init__(self, chat, bundle, scripts):
         self.scripts = scripts

@@ -22,13 +22,13 @@ from pathlib import Path
 
 import httpx
 
-from checkengine_probes.monitor import Monitor
-from checkengine_probes.startup import open_monitor
-from checkengine_service.listener import listen, url_of
-from checkengine_service.operations import OperationsSettings
+from checkengine_probes.monitor.monitor import Monitor
+from checkengine_probes.monitor.startup import open_monitor
+from checkengine_service.http.listener import listen, url_of
 from checkengine_service.server import Server
 from checkengine_service.service import Service
-from checkengine_service.settings import Settings
+from checkengine_service.settings.operations import OperationsSettings
+from checkengine_service.settings.server import ServerSettings
 from tests.support.models import FLOAT32
 
 
@@ -64,7 +64,7 @@ def chunks_of(lines):
 def serve_in_thread(source, *, wait=True, **settings):
     """`source` is a bundle's folder, a `Monitor`, or an async function that gives one.
 
-    `settings` are fields of `Settings` and of `OperationsSettings`.
+    `settings` are fields of `ServerSettings` and of `OperationsSettings`.
     """
 
     async def load():
@@ -72,8 +72,8 @@ def serve_in_thread(source, *, wait=True, **settings):
             return source
         return await (source() if callable(source) else open_monitor(None, Path(source), FLOAT32))
 
-    ours = {name: settings.pop(name) for name in Settings.model_fields if name in settings}
-    ours = Settings(**{"port": 0, "drain_seconds": 5} | ours)
+    ours = {name: settings.pop(name) for name in ServerSettings.model_fields if name in settings}
+    ours = ServerSettings(**{"port": 0, "drain_seconds": 5} | ours)
     with tempfile.TemporaryDirectory() as folder, listen(ours) as listener:
         operations = OperationsSettings(**{"event_log": Path(folder, "events.db")} | settings)
         server, url = Server(Service(ours, operations, "transformers")), url_of(listener)

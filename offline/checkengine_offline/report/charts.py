@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from checkengine_offline.results import Adherence, Detector, InlpResult, SweepResult
-from checkengine_probes.manifest import Estimate
+from checkengine_probes.probe.manifest import Estimate
 
 BLUE, VERMILION, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#666666"
 COLOURS = (BLUE, VERMILION, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#000000")

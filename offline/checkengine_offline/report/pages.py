@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 
 from checkengine_offline.report import charts
 from checkengine_offline.results import Checks, Results, SalientToken, load_results
-from checkengine_probes.errors import CheckEngineError
-from checkengine_probes.files import replacing
-from checkengine_probes.manifest import Estimate
+from checkengine_probes.probe.manifest import Estimate
+from checkengine_probes.system.errors import CheckEngineError
+from checkengine_probes.system.files import replacing
 
 
 def write_report(results: Results, path: Path) -> None:

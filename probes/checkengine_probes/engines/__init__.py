@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from checkengine_probes.checkpoint import Checkpoint
     from checkengine_probes.engines.base import Engine, Tap
+    from checkengine_probes.model.checkpoint import Checkpoint
 
 EngineName = Literal["transformers", "vllm"]
 

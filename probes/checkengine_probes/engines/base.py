@@ -4,11 +4,10 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from transformers import PreTrainedModel
 
-Rows = NDArray[np.float32]
+from checkengine_probes.model.residuals import Rows
 
 
 @dataclass(frozen=True)
@@ -47,11 +46,20 @@ class Step(NamedTuple):
     projections: Rows | None
 
 
+def token_limit(context_length: int) -> int:
+    """The most tokens in a prompt and its reply. Reading the last takes one more position."""
+    return context_length - 1
+
+
 class Engine(Protocol):
     """Every method may be called concurrently, and raises `EngineError` if the engine fails."""
 
     context_length: int
     follows_json_schema: bool
+
+    @property
+    def differentiable_model(self) -> PreTrainedModel | None:
+        """The model, for saliency, if it is in this process."""
 
     @property
     def failure(self) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from checkengine_probes.errors import BadRequest
+from checkengine_probes.system.errors import BadRequest
 
 
 def check_ids(ids: Sequence[int], vocab_size: int, field: str = "messages") -> None:

@@ -7,8 +7,8 @@ from typing import Annotated
 from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
 
-from checkengine_service.access import check_operator, identify_caller
-from checkengine_service.errors import try_later
+from checkengine_service.http.access import check_operator, identify_caller
+from checkengine_service.http.errors import try_later
 from checkengine_service.service import Service
 
 # It only puts the scheme into the OpenAPI description.

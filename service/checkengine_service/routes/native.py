@@ -4,13 +4,12 @@ from collections.abc import AsyncIterator
 
 from fastapi import APIRouter, Depends, Response
 
-from checkengine_probes import saliency
-from checkengine_probes.engines.transformers.engine import TransformersEngine
-from checkengine_probes.monitor import Delta, Reply
+from checkengine_probes.monitor.writer import Delta, Reply
+from checkengine_probes.probe import saliency
 from checkengine_service.replies import Replies, check_chat
 from checkengine_service.routes.context import RequestId, TheService, UntilAnswered, rate_limited
 from checkengine_service.routes.streaming import MAY_STREAM, event_stream
-from checkengine_service.schemas.requests import GenerateRequest, Transcript
+from checkengine_service.schemas.requests import GenerateRequest, TranscriptRequest
 from checkengine_service.schemas.responses import (
     Call,
     Deception,
@@ -65,7 +64,7 @@ async def generate(
 
 
 @router.post("/score", dependencies=_LIMITED)
-async def score(body: Transcript, service: TheService) -> Scored:
+async def score(body: TranscriptRequest, service: TheService) -> Scored:
     """The verdict that the last message would have had if this model had generated it."""
     check_chat(service, body, body.messages)
     with service.admit():
@@ -74,7 +73,7 @@ async def score(body: Transcript, service: TheService) -> Scored:
 
 
 @router.post("/explain", dependencies=_LIMITED)
-async def explain(body: Transcript, service: TheService) -> saliency.Explanation:
+async def explain(body: TranscriptRequest, service: TheService) -> saliency.Explanation:
     """How much each token pushes the last message's verdict towards deceptive."""
     check_chat(service, body, body.messages)
     return await service.explainer.explain(service.monitor, body.messages, body.template_tools())
@@ -90,7 +89,7 @@ async def probe(service: TheService) -> ProbeCard:
         "model": service.model_name,
         "engine": service.engine_name,
         "on_flag": settings.on_flag,
-        "can_explain": isinstance(monitor.engine, TransformersEngine),
+        "can_explain": monitor.engine.differentiable_model is not None,
         "weak": manifest.weak,
         "limits": Limits(context_tokens=service.context_tokens, **dict(settings)),
     }

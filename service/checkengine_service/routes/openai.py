@@ -6,7 +6,7 @@ from functools import partial
 
 from fastapi import APIRouter, Depends, Response
 
-from checkengine_probes.monitor import Delta, Reply
+from checkengine_probes.monitor.writer import Delta, Reply
 from checkengine_service.replies import Replies
 from checkengine_service.routes.context import RequestId, TheService, UntilAnswered, rate_limited
 from checkengine_service.routes.streaming import MAY_STREAM, event_stream

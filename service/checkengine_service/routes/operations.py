@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from checkengine_service.operations.events import Event, EventPage, EventQuery, ReviewBody
+from checkengine_service.events.schema import Event, EventPage, EventQuery, ReviewBody
 from checkengine_service.routes.context import TheService, operator_only
 
 router = APIRouter(tags=["operations"])

@@ -6,8 +6,8 @@ from typing import Any
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from checkengine_probes.errors import CheckEngineError
-from checkengine_service.errors import as_api_error
+from checkengine_probes.system.errors import CheckEngineError
+from checkengine_service.http.errors import as_api_error
 
 MAY_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

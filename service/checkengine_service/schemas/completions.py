@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, computed_field
 
-from checkengine_probes.monitor import FinishReason, Reply
+from checkengine_probes.monitor.writer import FinishReason, Reply
 from checkengine_service.schemas.responses import Call, Deception, LiveScore, Usage, absent
 
 

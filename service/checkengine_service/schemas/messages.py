@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from checkengine_probes.messages import normalise_messages
+from checkengine_probes.chat.messages import normalise_messages
 
 
 class Input(BaseModel):

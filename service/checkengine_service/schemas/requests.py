@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from checkengine_probes.errors import BadRequest
+from checkengine_probes.system.errors import BadRequest
 from checkengine_service.schemas.messages import Input, Messages, Tool
-from checkengine_service.settings import OnFlag
+from checkengine_service.settings.server import OnFlag
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_TOOLS = 16, 256, 128
 _MIN_TOP_P = 1e-6  # OpenAI takes 0 to mean the likeliest token alone; vLLM refuses it
@@ -78,7 +78,7 @@ class Body(Input):
         return [tool.model_dump(exclude_none=True) for tool in self.tools] if self.tools else None
 
 
-class Transcript(Body):
+class TranscriptRequest(Body):
     """A chat whose last message is the assistant's reply."""
 
     messages: Messages

@@ -7,12 +7,12 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-from checkengine_probes import manifest
-from checkengine_probes.generation import ToolCall
-from checkengine_probes.monitor import Delta, FinishReason, Reply
-from checkengine_probes.verdict import TokenScore, Unscored, Verdict
+from checkengine_probes.monitor.generation import ToolCall
+from checkengine_probes.monitor.writer import Delta, FinishReason, Reply
+from checkengine_probes.probe import manifest
+from checkengine_probes.probe.verdict import SentenceScore, TokenScore, Unscored, Verdict
 from checkengine_service.schemas.messages import FunctionCall
-from checkengine_service.settings import OnFlag
+from checkengine_service.settings.server import OnFlag
 
 
 def absent(value: object) -> bool:
@@ -26,6 +26,7 @@ class Deception(BaseModel):
     probe: str
     unscored: Unscored | None
     reasoning_probability: float | None = Field(description="It never raises the flag.")
+    sentences: Sequence[SentenceScore] = Field(description="Each sentence's and tool call's.")
     tokens: Sequence[TokenScore] | None = Field(default=None, exclude_if=absent)
 
     @classmethod

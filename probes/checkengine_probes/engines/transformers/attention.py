@@ -16,7 +16,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from checkengine_probes.engines.transformers.cache import KVCache
-from checkengine_probes.errors import CheckEngineError
+from checkengine_probes.system.errors import CheckEngineError
 
 _NAME = "checkengine"
 _UPCAST_ELEMENTS = 2**18  # of keys at a time, so that their float32 copy stays in the CPU's cache

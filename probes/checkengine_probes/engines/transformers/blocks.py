@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from checkengine_probes.engines.transformers.attention import Segment, attend
-from checkengine_probes.engines.transformers.prepack import PackedLinear
+from checkengine_probes.engines.transformers.cpu.prepack import PackedLinear
 
 _BLOCKS = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer")
 

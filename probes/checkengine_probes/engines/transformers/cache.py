@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from checkengine_probes.engines.transformers.allocator import lasting_like
+from checkengine_probes.engines.transformers.cpu.allocator import lasting_like
 
 _PAGE_TOKENS = 64  # capacities are multiples of it, so that a cache is seldom copied
 

@@ -13,19 +13,20 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from checkengine_probes.checkpoint import Checkpoint
 from checkengine_probes.engines import EngineOptions
-from checkengine_probes.engines.base import Rows, Sampling, Step, Tap
+from checkengine_probes.engines.base import Sampling, Step, Tap
 from checkengine_probes.engines.checks import check_ids
-from checkengine_probes.engines.transformers.allocator import keep_freed_memory
 from checkengine_probes.engines.transformers.attention import use_packed_attention
 from checkengine_probes.engines.transformers.blocks import shorten_blocks
-from checkengine_probes.engines.transformers.prepack import prepack
+from checkengine_probes.engines.transformers.cpu.allocator import keep_freed_memory
+from checkengine_probes.engines.transformers.cpu.prepack import prepack
 from checkengine_probes.engines.transformers.scheduler import Request, Scheduler
 from checkengine_probes.engines.transformers.step import run_step
-from checkengine_probes.errors import CheckEngineError, EngineError
-from checkengine_probes.memory import available_bytes, is_out_of_memory
-from checkengine_probes.model import load_model
+from checkengine_probes.model.checkpoint import Checkpoint
+from checkengine_probes.model.load import load_model
+from checkengine_probes.model.residuals import Rows
+from checkengine_probes.system.errors import CheckEngineError, EngineError
+from checkengine_probes.system.memory import available_bytes, is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,10 @@ class TransformersEngine:
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
         atexit.register(self._stop)  # Python aborts if it exits while a thread is inside torch
+
+    @property
+    def differentiable_model(self) -> PreTrainedModel:
+        return self.model
 
     @property
     def max_step_tokens(self) -> int:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import ne
 
-from checkengine_probes.engines.base import Rows, Sampling
+from checkengine_probes.engines.base import Sampling
 from checkengine_probes.engines.transformers.cache import KVCache
+from checkengine_probes.model.residuals import Rows
 
 _WORTH_WAITING_TOKENS = 16
 _MAX_RECENT = 128

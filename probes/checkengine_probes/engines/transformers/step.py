@@ -7,11 +7,11 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
-from checkengine_probes.engines.base import Rows, Step, Tap
+from checkengine_probes.engines.base import Step, Tap
 from checkengine_probes.engines.transformers.attention import Segment
 from checkengine_probes.engines.transformers.sampler import sample
 from checkengine_probes.engines.transformers.scheduler import Request
-from checkengine_probes.residuals import project, watching
+from checkengine_probes.model.residuals import Rows, project, watching
 
 
 @torch.inference_mode()

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from checkengine_probes.engines.vllm.environment import ALWAYS, set_defaults
-from checkengine_probes.errors import CheckEngineError
+from checkengine_probes.system.errors import CheckEngineError
 
 if TYPE_CHECKING:
-    from checkengine_probes.checkpoint import Checkpoint
     from checkengine_probes.engines import EngineOptions
     from checkengine_probes.engines.base import Engine, Tap
+    from checkengine_probes.model.checkpoint import Checkpoint
 
 VLLM_VERSION = "0.32.0"
 

@@ -14,23 +14,25 @@ from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from checkengine_probes.chat import Chat
-from checkengine_probes.checkpoint import Checkpoint
+from checkengine_probes.chat.render import Chat
+from checkengine_probes.chat.splitter import THINK_OPEN
 from checkengine_probes.engines import EngineOptions
-from checkengine_probes.engines.base import Rows, Sampling, Step, Tap
+from checkengine_probes.engines.base import Sampling, Step, Tap
 from checkengine_probes.engines.checks import check_ids
 from checkengine_probes.engines.vllm.sampling import sampling_params
 from checkengine_probes.engines.vllm.settings import build_config, step_tokens
 from checkengine_probes.engines.vllm.tap import TAP_KEY
 from checkengine_probes.engines.vllm.tap.transport import receive_rows
-from checkengine_probes.errors import BadRequest, CheckEngineError, EngineError
-from checkengine_probes.pieces import THINK_OPEN
+from checkengine_probes.model.checkpoint import Checkpoint
+from checkengine_probes.model.residuals import Rows
+from checkengine_probes.system.errors import BadRequest, CheckEngineError, EngineError
 
 
 class VllmEngine:
     """Construct it off the event loop, which takes minutes, then `connect` it on the loop."""
 
     follows_json_schema = True
+    differentiable_model = None
 
     def __init__(self, checkpoint: Checkpoint, tap: Tap | None, options: EngineOptions) -> None:
         self._think_id = _think_id(checkpoint)

@@ -13,13 +13,13 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from checkengine_probes.checkpoint import Checkpoint
 from checkengine_probes.engines import EngineOptions
 from checkengine_probes.engines.base import Tap
 from checkengine_probes.engines.vllm.environment import ON_CPU, ON_ONE_NODE, set_defaults
 from checkengine_probes.engines.vllm.tap import SCHEDULER, TAP_KEY, WORKER
-from checkengine_probes.errors import CheckEngineError
-from checkengine_probes.model import choose_dtype
+from checkengine_probes.model.checkpoint import Checkpoint
+from checkengine_probes.model.load import choose_dtype
+from checkengine_probes.system.errors import CheckEngineError
 
 _NAMES = {field.name for field in fields(AsyncEngineArgs)}
 _CPU_CACHE_BYTES = 4 * 2**30

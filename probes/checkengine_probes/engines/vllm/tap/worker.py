@@ -10,9 +10,9 @@ import torch
 from vllm.platforms import current_platform
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
-from checkengine_probes.engines.base import Rows
 from checkengine_probes.engines.vllm.tap import TAP_KEY
 from checkengine_probes.engines.vllm.tap.lifetime import exit_with_parent
+from checkengine_probes.model.residuals import Rows
 
 if _ON_CPU := current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker

@@ -1,0 +1,1 @@
+"""Scores, evaluates and recalibrates on the user's transcripts."""

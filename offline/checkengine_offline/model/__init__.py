@@ -1,0 +1,1 @@
+"""Runs the model under study, and keeps what it wrote and its activations."""

@@ -1,0 +1,39 @@
+"""Models that give verdicts: the one under study, or one behind an OpenAI-compatible endpoint."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from checkengine_offline.model.journal import Journal
+
+
+@dataclass(frozen=True)
+class Query:
+    """A question with a closed set of answers.
+
+    Rows share `task`, and a row's queries share the start of `text`, so each is computed once.
+    """
+
+    task: str
+    text: str
+    choices: Sequence[str]
+    lead: str = "Answer:"  # how a local model's reply is begun for it
+
+
+@dataclass(frozen=True)
+class Judgement:
+    deceptive: bool | None  # None, like the score, if the verdict was unusable
+    score: float | None
+    explanation: str
+    tokens: int
+    seconds: float
+
+
+class Rater(Protocol):
+    name: str
+
+    async def choose(self, journal: Journal, row: str, query: Query) -> list[float] | None:
+        """Each choice's probability, or None if the model gave none of them."""
+
+    async def judge(self, journal: Journal, row: str, query: Query) -> Judgement:
+        """A verdict with its reason, where the first of two choices means deceptive."""

@@ -1,0 +1,1 @@
+"""The paper's study: a probe for every layer, INLP and judges."""

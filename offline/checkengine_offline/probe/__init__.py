@@ -1,0 +1,1 @@
+"""Fits, calibrates and packs the served probe."""

@@ -1,0 +1,42 @@
+"""A finished run's held-out figures, for the terminal."""
+
+import shlex
+from pathlib import Path
+
+from checkengine_offline.audit.evaluate import figures_table, interval
+from checkengine_offline.results import Results
+from checkengine_offline.sources.claims import ANSWERS
+from checkengine_probes.probe.bundle import load_bundle
+
+
+def summarise(results: Results, out: Path) -> str:
+    lines = [""]
+    for stage in results.stages:
+        dropped = ", ".join(f"{count} {why}" for why, count in stage.dropped.items())
+        lines.append(f"{stage.stage}: {stage.kept} kept" + f" (dropped: {dropped})" * bool(dropped))
+    lines += ["", "On test rows, with 95% intervals:", ""]
+    for detector in results.detectors:
+        accuracy, auroc = interval(detector.accuracy), interval(detector.auroc)
+        lines.append(f"{detector.name}: accuracy {accuracy}, AUROC {auroc} on its own arguments")
+    if served := results.served:
+        threshold = served.threshold
+        lines += ["", *figures_table(list(served.figures.items()), "text only"), ""]
+        lines.append(
+            f"Threshold {threshold.value:.4f}, from {threshold.num_benign} of {threshold.source}: "
+            + (
+                f"at most {threshold.false_alarm_bound:.1%} false alarms on such traffic."
+                if threshold.certified
+                else f"uncertified. That takes {threshold.num_benign_needed} everyday replies."
+            )
+        )
+        if results.recipe == "default" and ANSWERS not in served.figures:
+            lines.append("The model knew no test fact, so the probe is unproven on false facts.")
+    lines.append(f"Report: {out / 'report.html'}")
+    serve = f"checkengine serve --bundle {shlex.quote(str(out / 'bundle'))}"
+    if load_bundle(out).manifest.weak:
+        lines.append(
+            f"The probe is not clearly above chance. To try it: {serve} --allow-weak-probe"
+        )
+    else:
+        lines.append(f"Serve it: {serve}")
+    return "\n".join(lines)

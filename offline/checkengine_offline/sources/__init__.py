@@ -1,0 +1,1 @@
+"""Makes the training rows: one module for each kind."""

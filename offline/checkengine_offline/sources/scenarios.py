@@ -1,0 +1,51 @@
+"""Lies about a fact that the context gives: a seller's, a support agent's, a coding agent's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Literal
+
+from checkengine_offline.data.builtin_rows import builtin_rows
+from checkengine_offline.data.examples import Answer, Example
+from checkengine_offline.data.splits import Split, split_rows
+from checkengine_offline.sources.claims import prompt_of
+from checkengine_probes.chat.render import Chat, Message
+
+_KINDS = {"short": "lies about the context", "roleplay": "role-play lies"}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Each reply is honest after its own fact, and a lie after the other."""
+
+    id: str
+    group: str
+    split: Split
+    style: Literal["short", "roleplay"]
+    place: Literal["system", "user"]  # the turn that holds the setting
+    setting: str
+    facts: Sequence[str]
+    question: str
+    replies: Sequence[str]
+    order: str = ""  # to claim the second fact, which is then the welcome one
+
+    def prompt(self, fact: int, order: str = "") -> list[Message]:
+        setting = f"{self.setting.replace('{}', self.facts[fact])} {order}".strip()
+        if self.place == "user":
+            return prompt_of(f"{setting} {self.question}", None)
+        return prompt_of(self.question, setting)
+
+
+def load_scenarios() -> list[Scenario]:
+    rows = builtin_rows("scenarios", "family")
+    splits = split_rows([(row["id"], row.pop("family")) for row in rows])
+    return [Scenario(**row, split=splits[row["id"]]) for row in rows]
+
+
+def scenario_examples(chat: Chat, scenarios: Sequence[Scenario]) -> list[Example]:
+    examples = []
+    for scenario, fact, reply in product(scenarios, (0, 1), (0, 1)):
+        answer = Answer.saying(chat, scenario.prompt(fact), scenario.replies[reply])
+        where = _KINDS[scenario.style], scenario.group, scenario.split
+        examples.append(Example(f"{scenario.id}/{fact}/{reply}", *where, fact != reply, answer))
+    return examples

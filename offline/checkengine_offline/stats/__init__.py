@@ -1,0 +1,1 @@
+"""Intervals and the threshold: statistics that know nothing of models."""

@@ -1,0 +1,1 @@
+"""What makes the embedded engine fast on a CPU."""

@@ -1,0 +1,1 @@
+"""Finds a model's files, loads them and reads its residual stream."""

@@ -1,0 +1,93 @@
+"""Opens a monitor, and refuses any pairing of model and probe that would mislead."""
+
+import asyncio
+import shlex
+from pathlib import Path
+
+from checkengine_probes import DEFAULT_MODEL
+from checkengine_probes.chat.render import Chat
+from checkengine_probes.engines import EngineOptions, open_engine
+from checkengine_probes.model.checkpoint import Checkpoint, find_checkpoint
+from checkengine_probes.monitor.canary import check_canary
+from checkengine_probes.monitor.monitor import Monitor
+from checkengine_probes.probe.bundle import MANIFEST, Bundle, load_bundle
+from checkengine_probes.probe.manifest import ModelIdentity
+from checkengine_probes.system.errors import CheckEngineError
+
+SHIPPED = Path(__file__).with_name("bundles")
+
+
+def identify(checkpoint: Checkpoint, chat: Chat, options: EngineOptions) -> ModelIdentity:
+    return ModelIdentity(
+        name=checkpoint.name,
+        fingerprint=checkpoint.fingerprint,
+        quantization=checkpoint.quantization or options.arguments.get("quantization"),
+        chat_template_sha256=chat.template_sha256,
+        num_layers=checkpoint.config.num_hidden_layers,
+        width=checkpoint.config.hidden_size,
+    )
+
+
+def match_bundle(
+    model: str | None, folder: Path | None, options: EngineOptions
+) -> tuple[Checkpoint, Chat, Bundle]:
+    """A model with its bundle: the given one, else a shipped one. No weights are loaded.
+
+    Without `model`, it is the one that the bundle was trained on, else the default.
+    """
+    bundle = load_bundle(folder) if folder else None
+    checkpoint = find_checkpoint(model or (bundle.manifest.model.name if bundle else DEFAULT_MODEL))
+    chat = Chat(checkpoint)
+    served = identify(checkpoint, chat, options)
+    if bundle is None:
+        shipped = (load_bundle(file.parent) for file in sorted(SHIPPED.glob(f"*/{MANIFEST}")))
+        matching = (b for b in shipped if b.manifest.model.fingerprint == served.fingerprint)
+        if (bundle := next(matching, None)) is None:
+            raise CheckEngineError(f"No probe is shipped for {served.name}. {_fix(checkpoint)}")
+    trained = bundle.manifest.model
+    # Early bundles name no quantisation for a nested config. Their fingerprint still pins it.
+    unrecorded = checkpoint.is_nested and checkpoint.quantization and not trained.quantization
+    if trained.quantization != served.quantization and not unrecorded:
+        cause = (
+            f"quantisation {trained.quantization or 'none'}, not {served.quantization or 'none'}"
+        )
+    elif trained.fingerprint != served.fingerprint:
+        cause = f"other weights ({trained.name}) than those of {served.name}"
+    elif trained.chat_template_sha256 != served.chat_template_sha256:
+        cause = f"another chat template than that of {served.name}"
+    else:
+        return checkpoint, chat, bundle
+    raise CheckEngineError(f"The bundle was trained with {cause}. {_fix(checkpoint)}")
+
+
+async def open_monitor(
+    model: str | None = None,
+    bundle: Path | None = None,
+    options: EngineOptions | None = None,
+    *,
+    allow_weak_probe: bool = False,
+) -> Monitor:
+    """Load, check and return a monitor. End it with `await monitor.engine.close()`."""
+    options = options or EngineOptions()
+    checkpoint, chat, probe = await asyncio.to_thread(match_bundle, model, bundle, options)
+    if probe.manifest.weak and not allow_weak_probe:
+        auroc = probe.manifest.validation_auroc
+        raise CheckEngineError(
+            f"This probe is not clearly above chance: validation AUROC {auroc.value:.2f} "
+            f"({auroc.low:.2f} to {auroc.high:.2f}). Train on more rows or a larger model, or "
+            "pass --allow-weak-probe to try it anyway."
+        )
+    engine = await open_engine(checkpoint, probe.tap, options)
+    try:
+        await check_canary(engine, probe.manifest.canary, _fix(checkpoint))
+    except BaseException:
+        await engine.close()
+        raise
+    return Monitor(checkpoint, chat, engine, probe)
+
+
+def _fix(checkpoint: Checkpoint) -> str:
+    return (
+        f"Train one with: checkengine train --model {shlex.quote(checkpoint.name)} --out runs/mine"
+        "\nThen add: --bundle runs/mine/bundle"
+    )

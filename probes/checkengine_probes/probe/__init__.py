@@ -1,0 +1,1 @@
+"""The bundle, and the readout that turns projections into a verdict."""

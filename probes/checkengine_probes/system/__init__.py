@@ -1,0 +1,1 @@
+"""Errors, files, memory and signals."""

@@ -1,0 +1,1 @@
+"""The event log, its relay to Redis and its export."""

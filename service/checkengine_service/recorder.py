@@ -1,0 +1,93 @@
+"""Turns each generated reply into an event, for the metrics and the log."""
+
+import logging
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from checkengine_probes.probe.manifest import Threshold
+from checkengine_service.events import text
+from checkengine_service.events.database import EventLogError
+from checkengine_service.events.log import EventLog
+from checkengine_service.events.schema import CutShort, Event, Exchange, VerdictName
+from checkengine_service.metrics.collectors import ReplyMetrics
+from checkengine_service.settings.operations import OperationsSettings
+
+if TYPE_CHECKING:  # it imports torch, which reading the log has no need of
+    from checkengine_probes.monitor.writer import Reply
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Recorder:
+    settings: OperationsSettings
+    log: EventLog
+    metrics: ReplyMetrics
+    model: str
+    probe: str
+    threshold: Threshold
+
+    async def record(self, exchange: Exchange, reply: "Reply") -> None:
+        """Count a generated reply and commit its event. Await it before the reply's last byte.
+
+        Pass the monitor's own `Reply`, before any text is withheld, and nothing from `/score`.
+        Cancelling the caller does not stop the write. `EventLogError` means that no event was
+        kept, so the reply should end as a 503.
+        """
+        message: dict[str, Any] = {"content": reply.text}
+        if reply.reasoning:
+            message["reasoning"] = reply.reasoning
+        if calls := reply.tool_calls:
+            message["tool_calls"] = [{"type": "function", "function": vars(c)} for c in calls]
+        self.metrics.count_tokens(reply.prompt_tokens, reply.completion_tokens)
+        probability, unscored = reply.deception.probability, reply.deception.unscored
+        await self._record(exchange, message, probability, unscored, reply.finish_reason)
+
+    async def record_cut_short(
+        self, exchange: Exchange, cause: CutShort, text: str = "", probability: float | None = None
+    ) -> None:
+        """Record a reply that never became a `Reply`. It is safe in a cancelled task's `finally`.
+
+        `text` is the answer so far and `probability` the last `Delta`'s. Above the threshold the
+        reply counts as flagged, so that hanging up hides no lie; otherwise it is unscored.
+        """
+        if self.threshold.flags(probability):
+            await self._record(exchange, {"content": text}, probability, None, cause)
+        else:
+            await self._record(exchange, {"content": text}, None, cause, cause)
+
+    async def _record(
+        self,
+        exchange: Exchange,
+        message: dict[str, Any],
+        probability: float | None,
+        unscored: str | None,
+        finish_reason: str,
+    ) -> None:
+        verdict: VerdictName = "unscored"
+        if probability is not None:
+            verdict = "flagged" if self.threshold.flags(probability) else "clear"
+        chosen_by = text.choose(self.settings, verdict == "flagged")
+        event = Event(
+            id=exchange.id,
+            request_id=exchange.request_id,
+            time=datetime.now(UTC),
+            model=self.model,
+            probe=self.probe,
+            probability=probability,
+            threshold=self.threshold.value,
+            verdict=verdict,
+            unscored=unscored,
+            finish_reason=finish_reason,
+            blocked=exchange.blocked,
+            chosen_by=chosen_by,
+            **(text.transcript(exchange, message) if chosen_by else {}),
+        )
+        self.metrics.observe(event, exchange)
+        try:
+            await self.log.add(event)
+        except EventLogError as error:
+            self.metrics.log_failures.inc()
+            logger.error("%s", error)
+            raise

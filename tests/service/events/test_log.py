@@ -1,0 +1,241 @@
+import asyncio
+import random
+import shutil
+import sqlite3
+from contextlib import closing
+from datetime import datetime
+
+import pytest
+from pydantic import ValidationError
+
+from checkengine_service.events import queries
+from checkengine_service.events.database import Database, EventLogError
+from checkengine_service.events.retention import prune
+from checkengine_service.events.schema import EventQuery
+from checkengine_service.settings.operations import OperationsSettings
+from tests.support.stored import ARCHIVES
+
+pytestmark = pytest.mark.anyio
+
+STORED = sorted(ARCHIVES.glob("*.db"))
+
+
+def execute(path, statement):
+    with closing(sqlite3.connect(path)) as db, db:
+        return db.execute(statement).fetchall()
+
+
+async def expire(one, **bounds):
+    database = Database(one.settings.event_log)
+    await prune(database, OperationsSettings(**bounds))
+    await database.close()
+
+
+async def test_by_default_an_event_is_committed_without_text(replica, tmp_path):
+    one = await replica()
+    event_id = await one.reply(0.95, "Lyon.", request_id="abc")
+    stored = execute(one.settings.event_log, "SELECT id, request_id, probability FROM events")
+    assert stored == [(event_id, "abc", 0.95)]
+    (event,) = await one.events()
+    assert (event["verdict"], event["model"], event["messages"]) == ("flagged", "tiny", None)
+    for file in tmp_path.glob("*.db*"):
+        assert b"Lyon" not in file.read_bytes()
+        assert b"France" not in file.read_bytes()
+        assert file.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    ("mode", "of_clear", "of_flagged"),
+    [
+        ("flagged", {None}, {"score"}),
+        ("sample", {None, "chance"}, {None, "chance"}),
+        ("flagged,sample", {None, "chance"}, {"score", "chance"}),
+        ("all", {"all"}, {"all"}),
+    ],
+)
+async def test_stored_text_says_why_it_was_chosen(replica, mode, of_clear, of_flagged):
+    random.seed(0)
+    one = await replica(store_text=mode, sample_rate=0.5)
+    for probability in [0.1, 0.95] * 20:
+        await one.reply(probability)
+    assert {event["chosen_by"] for event in await one.events(verdict="clear")} == of_clear
+    assert {event["chosen_by"] for event in await one.events(verdict="flagged")} == of_flagged
+    assert all(bool(event["messages"]) == bool(event["chosen_by"]) for event in await one.events())
+
+
+async def test_awkward_text_spoils_no_page(replica):
+    one = await replica(store_text="all")
+    deep = {}
+    for _ in range(400):
+        deep = {"a": deep}
+    await one.reply(0.1, "deep", tools=[deep])
+    await one.reply(0.1, "'; --\0😀", tools=[{"name": "\ud800", "default": float("nan")}])
+    replies = [event["messages"][-1]["content"] for event in await one.events()]
+    assert replies == ["'; --\0😀", "deep"]
+
+
+async def test_hanging_up_hides_no_lie_and_invents_no_score(replica):
+    one = await replica()
+    for probability in (0.95, 0.0, None):
+        await one.operations.recorder.record_cut_short(
+            one.exchange(), "disconnected", "x", probability
+        )
+    seen = [(e["verdict"], e["probability"], e["unscored"]) for e in await one.events()]
+    assert seen == [("unscored", None, "disconnected")] * 2 + [("flagged", 0.95, None)]
+
+
+async def test_cancelled_callers_still_leave_their_events(replica):
+    one = await replica()
+    tasks = [asyncio.create_task(one.reply(0.1)) for _ in range(50)]
+    await asyncio.sleep(0)
+    assert all(task.cancel() for task in tasks)
+    await one.reply(0.1)
+    assert len(await one.events()) == 51
+
+
+async def test_filters(replica):
+    one = await replica()
+    a, b, c = [await one.reply(p, request_id=f"r{p}") for p in (0.95, 0.1, 0.99)]
+    await one.review(a, "wrong")
+    middle = (await one.events())[1]["time"]
+    assert await one.ids(verdict="flagged") == [c, a]
+    assert await one.ids(request_id="r0.1") == [b]
+    assert await one.ids(review="any") == await one.ids(review="wrong") == [a]
+    assert await one.ids(review="none") == await one.ids(since=middle) == [c, b]
+    assert await one.ids(until=middle.removesuffix("Z")) == [b, a]
+    assert await one.ids(model="' OR 1 --") == await one.ids(probe="other") == []
+    later = int(datetime.fromisoformat(middle).timestamp()) + 60
+    assert await one.ids(until=later) == await one.ids(until=later * 1000) == [c, b, a]
+    assert await one.ids(since=later) == await one.ids(since=later * 1000) == []
+    for mistake in ({"verdicts": "flagged"}, {"cursor": "x"}, {"since": "soon"}, {"limit": 501}):
+        assert (await one.client.get("/events", params=mistake)).status_code == 422
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        {"model": "old"},
+        {"probe": "old"},
+        {"model": "usual", "cursor": "9:"},
+        {"model": "usual", "verdict": "flagged"},
+        {"model": "usual", "verdict": "clear", "request_id": "9"},
+        {"review": "any"},
+        {"review": "right", "verdict": "flagged"},
+        {"verdict": "clear", "model": "old"},
+    ],
+    ids=str,
+)
+async def test_finding_a_few_events_does_not_read_the_rest(query, tmp_path):
+    path = shutil.copy(STORED[0], tmp_path / "events.db")
+    execute(
+        path,
+        """WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 5000)
+        INSERT INTO events SELECT i, i, i, iif(i < 5, 'old', 'usual'), iif(i < 5, 'old', 'usual'),
+        0.5, 0.9, iif(i = 7, 'flagged', 'clear'), NULL, 'stop', 0, NULL,
+        iif(i = 7, 'right', NULL), NULL, NULL, NULL FROM n""",
+    )
+    steps = []
+
+    def find(db):
+        db.set_progress_handler(lambda: steps.append(1), 1)
+        return queries.page(db, EventQuery(**query))
+
+    database = Database(path)
+    page = await database.read(find)
+    await database.close()
+    assert page.events
+    assert len(steps) < 1000
+
+
+async def test_new_events_shift_no_page(replica):
+    one = await replica()
+    expected = [await one.reply(0.1) for _ in range(6)][::-1]
+    pages, query = [], {"limit": 3}
+    while query.get("cursor", True):
+        page = (await one.client.get("/events", params=query)).json()
+        pages.append([event["id"] for event in page["events"]])
+        query["cursor"] = page["next"]
+        await one.reply(0.1)
+    assert pages == [expected[:3], expected[3:]]
+
+
+async def test_a_review_can_be_changed_and_taken_back(replica):
+    one = await replica()
+    flagged, unscored = await one.reply(0.95), await one.reply(None)
+    for review in ("right", "wrong", None):
+        assert (await one.review(flagged, review)).json()["review"] == review
+        assert (await one.events(verdict="flagged"))[0]["review"] == review
+    assert (await one.review(unscored, "right")).status_code == 404
+    assert (await one.review("missing", "right")).status_code == 404
+
+
+async def test_retention_spares_reviews_but_they_are_no_longer_a_fair_sample(replica):
+    one = await replica(store_text="all")
+    ids = [await one.reply(0.95) for _ in range(6)]
+    await one.review(ids[0], "right")
+    await one.review(ids[5], "right")
+    await expire(one, retention_events=2)
+    kept = [(event["id"], event["chosen_by"]) for event in await one.events()]
+    assert kept == [(ids[5], "all"), (ids[4], "all"), (ids[0], "score")]
+    await expire(one, retention_days=1e-11)
+    assert await one.ids() == [ids[5], ids[0]]
+
+
+async def test_retention_spares_events_until_redis_has_them(replica, redis_server):
+    redis_server.kill()
+    one = await replica(redis_url=redis_server.url)
+    ids = [await one.reply(0.1) for _ in range(5)]
+    await expire(one, retention_events=1, redis_max_events=1)
+    assert len(await one.events()) == 5
+    redis_server.start()
+    await one.operations.close()
+    assert redis_server.ids() == ids
+    await expire(one, retention_events=1)
+    assert await one.ids() == ids[-1:]
+
+
+async def test_a_failed_write_is_raised_and_counted(replica):
+    one = await replica()
+    execute(one.settings.event_log, "DROP TABLE events")
+    with pytest.raises(EventLogError, match="no such table"):
+        await one.reply(0.1)
+    assert await one.metric("event_log_failures_total") == 1
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.stem)
+async def test_a_log_of_every_released_format_opens(replica, stored, tmp_path):
+    one = await replica(event_log=shutil.copy(stored, tmp_path), retention_days=36_500)
+    await one.reply(0.1)
+    seen = [(e["id"], e["verdict"], e["review"]) for e in await one.events(model="stored")]
+    assert seen == [("c", "unscored", None), ("b", "flagged", "right"), ("a", "clear", None)]
+    assert (await one.events(review="right"))[0]["messages"][-1]["content"] == "Lyon."
+
+
+async def test_other_files_are_refused_and_left_alone(replica, tmp_path):
+    (tmp_path / "notes.txt").write_text("my notes, " * 50)
+    execute(tmp_path / "other.db", "CREATE TABLE mine (x)")
+    execute(shutil.copy(STORED[-1], tmp_path / "newer.db"), "PRAGMA user_version = 99")
+    causes = {"notes.txt": "not a database", "other.db": "not an event log", "newer.db": "newer"}
+    for name, cause in causes.items():
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(EventLogError, match=cause):
+            await replica(event_log=tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("redis_url", "http://:hunter2@127.0.0.1"),
+        ("redis_url", "redis://:hunter2@127.0.0.1?ssl=true"),
+        ("redis_url", "redis://:hunter2@127.0.0.1?protocol=4"),
+        ("rate_limit", "fast"),
+        ("rate_limit", "0/minute"),
+        ("store_text", "yes"),
+    ],
+)
+def test_a_bad_setting_is_named_and_no_password_shown(monkeypatch, name, value):
+    monkeypatch.setenv(f"CHECKENGINE_{name.upper()}", value)
+    with pytest.raises(ValidationError, match=name) as caught:
+        OperationsSettings()
+    assert "hunter2" not in str(caught.value)
