@@ -134,7 +134,7 @@ async def test_a_missing_row_is_an_error(tiny, monkeypatch):
     prefill, ids = tiny.engine._prefill, random_ids(100, seed=80)
     await tiny.engine.project(ids, 0)
     cached = {"skip_reading_prefix_cache": False}
-    monkeypatch.setattr(tiny.engine, "_prefill", lambda ids, **more: prefill(ids, **more | cached))
+    monkeypatch.setattr(tiny.engine, "_prefill", lambda *a, **more: prefill(*a, **more | cached))
     with pytest.raises(EngineError, match="no row"):
         await tiny.engine.project(ids, 0)
 

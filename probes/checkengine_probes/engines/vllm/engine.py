@@ -65,13 +65,15 @@ class VllmEngine:
             return "the engine was closed"
         return "the engine died: see vLLM's log" if self.llm.errored else None
 
-    async def generate(self, ids: Sequence[int], sampling: Sampling) -> AsyncGenerator[Step, None]:
+    async def generate(
+        self, ids: Sequence[int], sampling: Sampling, tenant: str = ""
+    ) -> AsyncGenerator[Step, None]:
         # A token passes through the model only in the step that samples its successor. So one
         # more is sampled than was asked for, and each waits a step for its row.
         lag = self._weight is not None
         longer = replace(sampling, max_tokens=sampling.max_tokens + lag)
         held = None
-        async with aclosing(self._run(ids, longer)) as outputs:
+        async with aclosing(self._run(ids, longer, tenant)) as outputs:
             async for completion, inbox in outputs:
                 tokens = completion.token_ids
                 rows = self._take(inbox, len(tokens)) if lag else None
@@ -82,12 +84,12 @@ class VllmEngine:
                         yield Step(token, None)
                     held = token
 
-    async def project(self, ids: Sequence[int], start: int) -> Rows:
+    async def project(self, ids: Sequence[int], start: int, tenant: str = "") -> Rows:
         if self._weight is None or not 0 <= start < len(ids):
             raise ValueError("project needs a tap and at least one token to read")
         # A cached token never passes through the model, and so would have no row.
         _, inbox = await self._prefill(
-            ids, skip_reading_prefix_cache=True, extra_args={TAP_KEY: start}
+            ids, tenant, skip_reading_prefix_cache=True, extra_args={TAP_KEY: start}
         )
         return self._take(inbox, len(ids) - start)
 
@@ -109,12 +111,14 @@ class VllmEngine:
             llm.output_processor.propagate_error(EngineDeadError())
             await asyncio.to_thread(llm.shutdown)
 
-    async def _prefill(self, ids: Sequence[int], **more: Any) -> tuple[Any, bytearray]:
-        [only] = [output async for output in self._run(ids, Sampling(1), **more)]
+    async def _prefill(
+        self, ids: Sequence[int], tenant: str = "", **more: Any
+    ) -> tuple[Any, bytearray]:
+        [only] = [output async for output in self._run(ids, Sampling(1), tenant, **more)]
         return only
 
     async def _run(
-        self, ids: Sequence[int], sampling: Sampling, **more: Any
+        self, ids: Sequence[int], sampling: Sampling, tenant: str, **more: Any
     ) -> AsyncGenerator[tuple[Any, bytearray], None]:
         """vLLM's completions, each with the rows that have arrived and not been taken."""
         if self.failure:
@@ -124,7 +128,7 @@ class VllmEngine:
         inbox = self._inboxes[name] = bytearray()
         try:
             outputs = self.llm.generate(
-                tokens_input(list(ids)),
+                tokens_input(list(ids), cache_salt=tenant or None),
                 sampling_params(sampling, self._vocab_size, **more),
                 name,
                 reasoning_ended=self._think_id not in ids[-2:],  # a newline may follow the tag
