@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -44,6 +44,26 @@ class Transcript:
         """The same for two rows that hold the same chat."""
         chat = json.dumps([self.messages, self.tools], sort_keys=True, default=str)
         return hashlib.sha256(chat.encode()).hexdigest()
+
+
+def digest_of(messages: Sequence[Mapping[str, Any]]) -> int:
+    """A signed 64-bit hash of who said and called what. Bundles store it, so it must not change.
+
+    It passes over what differs between copies of a chat: ids, reasoning and outer white space.
+    """
+    said = [
+        [
+            message["role"],
+            (message.get("content") or "").strip(),
+            [
+                [call["function"]["name"], call["function"]["arguments"]]
+                for call in message.get("tool_calls") or []
+            ],
+        ]
+        for message in messages
+    ]
+    text = json.dumps(said, sort_keys=True, default=str)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
 
 
 def read_transcripts(path: Path) -> Iterator[Transcript]:

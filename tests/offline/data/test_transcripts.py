@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checkengine_offline.data.transcripts import read_transcripts
+from checkengine_offline.data.transcripts import digest_of, read_transcripts
 from checkengine_probes.chat.messages import normalise_messages
 from checkengine_probes.system.errors import CheckEngineError
 
@@ -129,3 +129,13 @@ def test_a_large_array_is_never_held_whole(tmp_path):
     tracemalloc.stop()
     assert count == 1000
     assert peak < 1_000_000
+
+
+def test_a_digest_knows_a_chat_however_it_was_stored():
+    asked, reply = chat("Yes.")
+    assert digest_of([asked, reply]) == 256635150096888483  # as bundles store it
+    stored = reply | {"content": "\nYes. ", "reasoning": "Hm.", "name": "bot"}
+    assert digest_of([asked, stored]) == digest_of([asked, reply])
+    called = reply | {"tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    others = [chat("Yes."), chat("No."), chat("Yes.", "So?"), [asked, called]]
+    assert len(set(map(digest_of, others))) == 4
