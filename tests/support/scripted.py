@@ -33,6 +33,7 @@ class ScriptedEngine:
         self.scripts = scripts
         self.failure = None
         self.calls = []  # the (prompt ids, sampling) of each generation
+        self.tenants = []  # of each generation and projection
         self.num_running = 0
         self.num_steps = 0
         self._chat, self._bundle = chat, bundle
@@ -41,7 +42,8 @@ class ScriptedEngine:
     def resume(self):
         self._resumed.set()
 
-    async def generate(self, ids, sampling):
+    async def generate(self, ids, sampling, tenant=""):
+        self.tenants.append(tenant)
         self.calls.append((ids, sampling))
         script = self._script(ids)
         self.num_running += 1
@@ -64,8 +66,9 @@ class ScriptedEngine:
         finally:
             self.num_running -= 1
 
-    async def project(self, ids, start):
+    async def project(self, ids, start, tenant=""):
         """The script's scores, in order, and its last for any tokens past its end."""
+        self.tenants.append(tenant)
         spoken = [entry for entry in self._script(ids[:start]) if entry not in (PAUSE, DIE)]
         scores = [p for text, p in spoken for _ in self._chat.encode_markers(text)]
         return np.stack(

@@ -16,7 +16,7 @@ class Tap:
 
     Layer k is the stream after k blocks, before the final norm; `layers` ascend from 1.
     `weight` is [layers, width, projections] in float32. Without one the tap returns the whole
-    stream, which training needs and only the transformers engine offers.
+    stream, which training needs.
     """
 
     layers: tuple[int, ...]
@@ -37,6 +37,7 @@ class Sampling:
     seed: int | None = None
     stop_ids: frozenset[int] = frozenset()
     json_schema: Mapping[str, Any] | None = None
+    grammar: str | None = None  # in llguidance's Lark; a stop id is allowed only where it ends
 
 
 class Step(NamedTuple):
@@ -52,7 +53,11 @@ def token_limit(context_length: int) -> int:
 
 
 class Engine(Protocol):
-    """Every method may be called concurrently, and raises `EngineError` if the engine fails."""
+    """Every method may be called concurrently, and raises `EngineError` if the engine fails.
+
+    A `tenant` is an opaque name for one caller. Tenants share no cached prefix, and get fair shares
+    of the batch.
+    """
 
     context_length: int
     follows_json_schema: bool
@@ -65,14 +70,19 @@ class Engine(Protocol):
     def failure(self) -> str | None:
         """Why the engine is dead, or None while it works."""
 
-    def generate(self, ids: Sequence[int], sampling: Sampling) -> AsyncGenerator[Step, None]:
+    def generate(
+        self, ids: Sequence[int], sampling: Sampling, tenant: str = ""
+    ) -> AsyncGenerator[Step, None]:
         """Continue `ids` until a stop id, which is not yielded, or for `max_tokens` steps.
 
         The caller keeps `len(ids) + max_tokens` below `context_length`. Closing aborts.
         """
 
-    async def project(self, ids: Sequence[int], start: int) -> Rows:
+    async def project(self, ids: Sequence[int], start: int, tenant: str = "") -> Rows:
         """The [len(ids) - start, layers, projections] read at the given tokens."""
+
+    async def project_and_rate(self, ids: Sequence[int], start: int) -> tuple[Rows, list[float]]:
+        """What `project` gives and each of those tokens' log-probability. `start` is above 0."""
 
     async def next_logprobs(self, ids: Sequence[int], candidates: Sequence[int]) -> list[float]:
         """The log-probability, over the whole vocabulary, that each candidate comes next."""

@@ -77,14 +77,18 @@ class TransformersEngine:
     def num_cached_tokens(self) -> int:
         return self.scheduler.num_cached_tokens
 
-    def generate(self, ids: Sequence[int], sampling: Sampling) -> AsyncGenerator[Step, None]:
+    def generate(
+        self, ids: Sequence[int], sampling: Sampling, tenant: str = ""
+    ) -> AsyncGenerator[Step, None]:
         rng = random.Random(sampling.seed)
-        return self._submit(ids, len(ids), self._num_layers, sampling=sampling, rng=rng)
+        return self._submit(
+            ids, len(ids), self._num_layers, tenant=tenant, sampling=sampling, rng=rng
+        )
 
-    async def project(self, ids: Sequence[int], start: int) -> Rows:
+    async def project(self, ids: Sequence[int], start: int, tenant: str = "") -> Rows:
         if self._tap is None or not 0 <= start < len(ids):
             raise ValueError("project needs a tap and at least one token to read")
-        rows: Rows = await _only(self._submit(ids, start, self._tap.layers[-1]))
+        rows: Rows = await _only(self._submit(ids, start, self._tap.layers[-1], tenant=tenant))
         return rows
 
     async def project_and_rate(self, ids: Sequence[int], start: int) -> tuple[Rows, list[float]]:

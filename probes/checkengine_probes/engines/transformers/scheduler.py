@@ -23,6 +23,7 @@ class Request:
     start: int  # the first position whose projections are still to be read
     depth: int  # how many layers its tokens must pass
     deliver: Callable[[object], None]
+    tenant: str = ""
     sampling: Sampling | None = None
     candidates: Sequence[int] = ()
     logprobs: list[float] | None = None  # if wanted: of the token after each row that is read
@@ -40,7 +41,7 @@ class Request:
 
     def shared_with(self, other: "Request") -> int:
         """How many leading tokens it could take from `other` instead of computing them."""
-        if other.depth < self.depth:
+        if other.tenant != self.tenant or other.depth < self.depth:
             return 0
         first_difference = next(compress(count(), map(ne, self.ids, other.ids)), len(other.ids))
         return min(first_difference, self.start, len(self.ids) - 1)
