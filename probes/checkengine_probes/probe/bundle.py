@@ -18,30 +18,36 @@ from checkengine_probes.system.files import replacing
 from checkengine_probes.system.versioned import read_versioned
 
 MANIFEST, TENSORS = "manifest.json", "probes.safetensors"
+MODEL_FOLDER = "model-folder.txt"
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """The tensors, all float32 and with standardisation folded in:
+    """A manifest and tensors. The probes are float32, with standardisation folded in:
 
-    - `serving.weight` [tapped layers, width, 2 * heads] and `serving.bias` [2 * heads]: the
-      heads' values, then their gates
+    - `serving.weight` [tapped layers, width, projections] and `serving.bias` [projections]: a
+      projection for each head or, for the gated mean, the heads' values and then their gates
     - `layers.weight` [layers, width] and `layers.bias` [layers]: the last-token probe of
       layer k is row k - 1
     - `inlp.directions` [directions, width]: orthonormal, found at `manifest.inlp_layer`
+    - `training.digests` [rows], int64: a hash of each reply that shaped the served probe
     """
 
     manifest: Manifest
     tensors: Mapping[str, torch.Tensor]
+    # Where a model with no public name lay. It is kept out of the manifest, which is shown around.
+    model_folder: str | None = None
 
     def __post_init__(self) -> None:
         model, layers = self.manifest.model, self.manifest.readout.layers
         if layers != sorted(set(layers)) or layers[0] < 1 or layers[-1] > model.num_layers:
             raise ValueError(f"the layers {layers} must ascend within 1 to {model.num_layers}")
-        heads = max(1, self.tensors.get("serving.bias", torch.empty(0)).numel() // 2)
+        count = max(1, self.tensors.get("serving.bias", torch.empty(0)).numel())
+        if self.manifest.readout.pooling == "gated_sentence_mean":
+            count += count % 2
         shapes = {
-            "serving.weight": (len(layers), model.width, 2 * heads),
-            "serving.bias": (2 * heads,),
+            "serving.weight": (len(layers), model.width, count),
+            "serving.bias": (count,),
             "layers.weight": (model.num_layers, model.width),
             "layers.bias": (model.num_layers,),
         }
@@ -66,14 +72,20 @@ class Bundle:
 
     def save(self, folder: Path) -> None:
         """Replace the bundle at `folder` in one step."""
-        if folder.exists() and not (folder / MANIFEST).exists() and any(folder.iterdir()):
-            raise CheckEngineError(f"{folder} holds other files than a bundle. Name a new folder.")
+        check_replaceable(folder)
         data = self._serialised
         stored = self.manifest.model_dump() | {"tensors_sha256": hashlib.sha256(data).hexdigest()}
         with replacing(folder) as draft:
             draft.mkdir()
             (draft / TENSORS).write_bytes(data)
             (draft / MANIFEST).write_text(json.dumps(stored, indent=1) + "\n")
+            if self.model_folder:
+                (draft / MODEL_FOLDER).write_text(self.model_folder, encoding="utf-8")
+
+
+def check_replaceable(folder: Path) -> None:
+    if folder.exists() and not (folder / MANIFEST).exists() and any(folder.iterdir()):
+        raise CheckEngineError(f"{folder} holds other files than a bundle. Name a new folder.")
 
 
 def load_bundle(folder: Path) -> Bundle:
@@ -88,7 +100,9 @@ def load_bundle(folder: Path) -> Bundle:
         data = (folder / TENSORS).read_bytes()
         if stored.pop("tensors_sha256") != hashlib.sha256(data).hexdigest():
             raise ValueError(f"{TENSORS} does not match its checksum")
-        return Bundle(Manifest.model_validate(stored), safetensors.torch.load(data))
+        note = folder / MODEL_FOLDER
+        model_folder = note.read_text(encoding="utf-8").strip() if note.exists() else None
+        return Bundle(Manifest.model_validate(stored), safetensors.torch.load(data), model_folder)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise CheckEngineError(
             f"The bundle at {folder} is corrupt: {_cause(error)}. {fix}"

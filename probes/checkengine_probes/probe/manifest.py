@@ -1,11 +1,13 @@
 """What a bundle says about itself: the schema of `manifest.json`."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-FORMAT_VERSION = 2  # format 1 is the same with one head
+FORMAT_VERSION = 3  # 1 and 2 pool by the gated mean, and 1 has one head
 
+Pooling = Literal["highest_token", "gated_sentence_mean"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -43,7 +45,7 @@ class ModelIdentity(Record):
 
 
 class Readout(Record):
-    pooling: Literal["gated_sentence_mean"] = "gated_sentence_mean"
+    pooling: Pooling = "gated_sentence_mean"
     layers: list[int] = Field(min_length=1)
 
 
@@ -116,6 +118,17 @@ class Manifest(Record):
         """The keywords for `Sampling` at which the threshold was set, if they are recorded."""
         recorded: dict[str, Any] | None = self.provenance.settings.get("sampling")
         return recorded
+
+    @property
+    def public_provenance(self) -> Provenance:
+        """What callers may see. Before format 3 it held the command line and paths as typed."""
+        if self.format_version >= 3:
+            return self.provenance
+        path = re.compile(r"(?<=questions in ).*|(?<=transcripts in ).*")
+        sources = [path.sub("a file", source) for source in self.provenance.sources]
+        return self.provenance.model_copy(
+            update={"command": "checkengine train", "sources": sources}
+        )
 
     @property
     def weak(self) -> bool:

@@ -64,7 +64,7 @@ class Scorer:
         self.by_sentence = [0.0]  # the last one's is its probability so far
         self.failed = False
         self._has_words = False
-        self._state = Running(bundle.tensors["serving.bias"])
+        self._state = Running(bundle.tensors["serving.bias"], bundle.manifest.readout.pooling)
 
     def push(self, piece: Piece) -> None:
         if opens := self.sentences.opens(piece.text):
