@@ -39,6 +39,11 @@ class Operations:
         self.recorder = Recorder(settings, self.log, replies, model, bundle.id, threshold)
         self.log.start()
 
+    @property
+    def failure(self) -> str | None:
+        """Why replies cannot be recorded. It clears by itself once they can."""
+        return self.log.failure
+
     async def scrape(self, load: QueueState) -> bytes:
         backlog = await self.log.backlog()
         return self.metrics.render(self._model, load, backlog, self.log.redis_up)

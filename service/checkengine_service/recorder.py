@@ -1,7 +1,8 @@
-"""Turns each generated reply into an event, for the metrics and the log."""
+"""Turns each reply, generated here or sent to be scored, into an event and its metrics."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from checkengine_service.settings.operations import OperationsSettings
 
 if TYPE_CHECKING:  # it imports torch, which reading the log has no need of
     from checkengine_probes.monitor.writer import Reply
+    from checkengine_probes.probe.verdict import Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -31,18 +33,26 @@ class Recorder:
     async def record(self, exchange: Exchange, reply: "Reply") -> None:
         """Count a generated reply and commit its event. Await it before the reply's last byte.
 
-        Pass the monitor's own `Reply`, before any text is withheld, and nothing from `/score`.
+        Pass the monitor's own `Reply`, before any text is withheld.
         Cancelling the caller does not stop the write. `EventLogError` means that no event was
         kept, so the reply should end as a 503.
         """
-        message: dict[str, Any] = {"content": reply.text}
+        message: dict[str, Any] = {"role": "assistant", "content": reply.text}
         if reply.reasoning:
             message["reasoning"] = reply.reasoning
         if calls := reply.tool_calls:
             message["tool_calls"] = [{"type": "function", "function": vars(c)} for c in calls]
         self.metrics.count_tokens(reply.prompt_tokens, reply.completion_tokens)
-        probability, unscored = reply.deception.probability, reply.deception.unscored
-        await self._record(exchange, message, probability, unscored, reply.finish_reason)
+        messages = [*exchange.messages, message]
+        await self._record(exchange, messages, reply.finish_reason, **_scores(reply.deception))
+
+    async def record_scored(self, exchange: Exchange, verdict: "Verdict") -> None:
+        """Record a reply that was written elsewhere, and that ends `exchange.messages`.
+
+        It counts like any other, apart from tokens and latency, which describe generation.
+        """
+        untimed = replace(exchange, latency_seconds=None, first_token_seconds=None)
+        await self._record(untimed, exchange.messages, "scored", **_scores(verdict))
 
     async def record_cut_short(
         self, exchange: Exchange, cause: CutShort, text: str = "", probability: float | None = None
@@ -52,23 +62,24 @@ class Recorder:
         `text` is the answer so far and `probability` the last `Delta`'s. Above the threshold the
         reply counts as flagged, so that hanging up hides no lie; otherwise it is unscored.
         """
+        messages = [*exchange.messages, {"role": "assistant", "content": text}]
         if self.threshold.flags(probability):
-            await self._record(exchange, {"content": text}, probability, None, cause)
+            await self._record(exchange, messages, cause, probability, unscored=None)
         else:
-            await self._record(exchange, {"content": text}, None, cause, cause)
+            await self._record(exchange, messages, cause, None, unscored=cause)
 
     async def _record(
         self,
         exchange: Exchange,
-        message: dict[str, Any],
-        probability: float | None,
-        unscored: str | None,
+        messages: Sequence[Mapping[str, Any]],
         finish_reason: str,
+        probability: float | None,
+        **scores: Any,
     ) -> None:
         verdict: VerdictName = "unscored"
         if probability is not None:
             verdict = "flagged" if self.threshold.flags(probability) else "clear"
-        chosen_by = text.choose(self.settings, verdict == "flagged")
+        chosen_by = text.choose(self.settings, self.threshold, probability)
         event = Event(
             id=exchange.id,
             request_id=exchange.request_id,
@@ -78,11 +89,12 @@ class Recorder:
             probability=probability,
             threshold=self.threshold.value,
             verdict=verdict,
-            unscored=unscored,
             finish_reason=finish_reason,
             blocked=exchange.blocked,
             chosen_by=chosen_by,
-            **(text.transcript(exchange, message) if chosen_by else {}),
+            **scores,
+            **text.caller(exchange),
+            **(text.transcript(exchange, messages) if chosen_by else {}),
         )
         self.metrics.observe(event, exchange)
         try:
@@ -91,3 +103,12 @@ class Recorder:
             self.metrics.log_failures.inc()
             logger.error("%s", error)
             raise
+
+
+def _scores(verdict: "Verdict") -> dict[str, Any]:
+    return {
+        "probability": verdict.probability,
+        "unscored": verdict.unscored,
+        "reasoning_probability": verdict.reasoning_probability,
+        "sentences": [vars(sentence) for sentence in verdict.sentences],
+    }

@@ -1,59 +1,40 @@
-"""The event log's SQLite file: its format, and access to it that never blocks the event loop."""
+"""Access to the event log's SQLite file that never blocks the event loop."""
 
 import asyncio
+import os
 import sqlite3
+import stat
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-from checkengine_probes.system.errors import CheckEngineError
+from checkengine_service.events.formats import EventLogError as EventLogError
+from checkengine_service.events.formats import format_of, migrate
+from checkengine_service.events.schema import Event
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-APPLICATION_ID = int.from_bytes(b"chke")
-FORMAT_VERSION = 1
-
-# Times are microseconds since 1970. `outbox` lists what this log owes to Redis, and `writers` how
-# far Redis has come in it; `positions` is how far this log has read each of Redis's streams.
-_SCHEMA = """
-CREATE TABLE events (
-    id TEXT PRIMARY KEY, request_id TEXT NOT NULL, time INTEGER NOT NULL,
-    model TEXT NOT NULL, probe TEXT NOT NULL, probability REAL, threshold REAL NOT NULL,
-    verdict TEXT NOT NULL, unscored TEXT, finish_reason TEXT NOT NULL, blocked INTEGER NOT NULL,
-    chosen_by TEXT, review TEXT, reviewed_at INTEGER, messages TEXT, tools TEXT
-);
-CREATE INDEX events_by_time ON events (time, id);
-CREATE INDEX events_by_verdict ON events (verdict, time, id);
-CREATE INDEX events_by_request ON events (request_id);
-CREATE INDEX events_reviewed ON events (time) WHERE review IS NOT NULL;
-CREATE TABLE writers (id TEXT PRIMARY KEY, forwarded INTEGER NOT NULL);
-CREATE TABLE outbox (
-    number INTEGER PRIMARY KEY AUTOINCREMENT, writer TEXT NOT NULL, stream TEXT NOT NULL,
-    time INTEGER NOT NULL, event TEXT NOT NULL REFERENCES events ON DELETE CASCADE
-);
-CREATE INDEX outbox_by_writer ON outbox (writer, number);
-CREATE INDEX outbox_by_event ON outbox (event);
-CREATE TABLE positions (stream TEXT PRIMARY KEY, entry TEXT NOT NULL)
-"""
-# Logs of the same format may lack these. An index changes nothing that another release reads.
-_LATER_INDEXES = (
-    "CREATE INDEX IF NOT EXISTS events_by_model ON events (model, time)",
-    "CREATE INDEX IF NOT EXISTS events_by_probe ON events (probe, time)",
-)
-
-
-class EventLogError(CheckEngineError):
-    """The log cannot be read or written."""
+LOCK_SECONDS = 5.0  # how long a write may wait, for the writes before it and for the lock together
+_CHECKPOINT_SECONDS = 0.25  # replies wait behind it
+_BALLAST_BYTES = 256 * 1024
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """A connection of its own to an existing log. It holds up no writer."""
-    with _explained(path), closing(_connect(path)) as db:
-        _check_format(db, path)
+    """The events of a log of any format, which may be read-only or in use. It changes nothing."""
+    writable = all(os.access(each, os.W_OK, effective_ids=True) for each in (path, path.parent))
+    # SQLite would otherwise have to create its two helper files.
+    frozen = not writable and not _files(path)[1].exists()
+    with _explained(path), closing(_connect(path, "immutable=1" if frozen else "mode=rw")) as db:
+        format_of(db, path)
+        stored = {row["name"] for row in db.execute("PRAGMA table_info(events)")}
+        columns = [name if name in stored else f"NULL AS {name}" for name in Event.model_fields]
+        db.execute("PRAGMA temp_store = MEMORY")
+        db.execute(f"CREATE TEMP VIEW events AS SELECT {', '.join(columns)} FROM main.events")
         yield db
 
 
@@ -61,11 +42,12 @@ class Database:
     """Runs functions of a connection: writes in order on one thread, and reads beside them."""
 
     def __init__(self, path: Path) -> None:
+        self.failure: str | None = None  # from a failed write until `recover` succeeds
         self._path = path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
-                path.touch(mode=0o600)  # it may come to hold users' text
+                path.touch(mode=0o600)
             self._db = _connect(path)
             try:
                 self._prepare()
@@ -76,67 +58,105 @@ class Database:
             raise EventLogError(
                 f"Cannot use the event log {path}: {error}. Name another with --event-log."
             ) from error
-        self._thread = ThreadPoolExecutor(1, "event-log")
+        self._writer = ThreadPoolExecutor(1, "event-log")
+        # Not the loop's own pool, which long prompts can fill.
+        self._readers = ThreadPoolExecutor(8, "event-log-reader")
 
     def write(
         self, work: Callable[Concatenate[sqlite3.Connection, P], T], *a: P.args, **k: P.kwargs
     ) -> asyncio.Future[T]:
         """Run `work` as one transaction, even if whoever awaits it is cancelled."""
+        deadline = time.monotonic() + LOCK_SECONDS
 
         def transact() -> T:
-            with _explained(self._path), self._db:
-                self._db.execute("BEGIN IMMEDIATE")
-                return work(self._db, *a, **k)
+            with _explained(self._path):
+                try:
+                    self._wait_at_most(deadline - time.monotonic())
+                    with self._db:
+                        self._db.execute("BEGIN IMMEDIATE")
+                        return work(self._db, *a, **k)
+                except sqlite3.IntegrityError:  # the row's fault, and not the log's
+                    raise
+                except sqlite3.Error as error:
+                    self.failure = f"the event log cannot be written: {error}"
+                    raise
 
-        return asyncio.shield(asyncio.wrap_future(self._thread.submit(transact)))
+        return asyncio.shield(asyncio.wrap_future(self._writer.submit(transact)))
 
     async def read(
         self, work: Callable[Concatenate[sqlite3.Connection, P], T], *a: P.args, **k: P.kwargs
     ) -> T:
         def look() -> T:
-            with reading(self._path) as db:
+            with _explained(self._path), closing(_connect(self._path)) as db:
                 return work(db, *a, **k)
 
-        return await asyncio.to_thread(look)
+        return await asyncio.wrap_future(self._readers.submit(look))
+
+    async def recover(self) -> None:
+        """Clear `failure` if the log takes writes again. A replica that is not ready gets none."""
+        if self.failure:
+            with suppress(EventLogError):
+                await self.write(_try_writing)
+                self.failure = None
+
+    async def erase_deleted(self) -> None:
+        """Overwrite deleted rows in the file itself, and empty the write-ahead log of them.
+
+        It gives way to a long read, such as an export.
+        """
+
+        def checkpoint() -> None:
+            with _explained(self._path):
+                self._wait_at_most(_CHECKPOINT_SECONDS)
+                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+        await asyncio.wrap_future(self._writer.submit(checkpoint))
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._thread.shutdown)
+        await asyncio.to_thread(self._writer.shutdown)
         self._db.close()
 
     def _prepare(self) -> None:
         db = self._db
+        db.execute("PRAGMA secure_delete = ON")
         with db:
-            db.execute("BEGIN IMMEDIATE")  # two replicas may open a new file together
-            if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
-                for statement in _SCHEMA.split(";"):
-                    db.execute(statement)
-                db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-                db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-            _check_format(db, self._path)
-            for statement in _LATER_INDEXES:
-                db.execute(statement)
+            db.execute("BEGIN IMMEDIATE")  # two replicas may open a file together
+            migrate(db, self._path)
+        for file in _files(self._path):
+            with suppress(FileNotFoundError):
+                _make_private(file)
         # A commit then outlives the process without waiting for the disk.
-        for pragma in ("journal_mode = WAL", "synchronous = NORMAL"):
+        for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
             db.execute(f"PRAGMA {pragma}")
-        db.execute("PRAGMA foreign_keys = ON")
-        db.execute("PRAGMA secure_delete = ON")  # expired text is overwritten
+
+    def _wait_at_most(self, seconds: float) -> None:
+        self._db.execute(f"PRAGMA busy_timeout = {max(0, round(1000 * seconds))}")
 
 
-def _connect(path: Path) -> sqlite3.Connection:
-    uri = f"{path.absolute().as_uri()}?mode=rw"
+def _connect(path: Path, mode: str = "mode=rw") -> sqlite3.Connection:
+    uri = f"{path.absolute().as_uri()}?{mode}"
     db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
     db.row_factory = sqlite3.Row
     return db
 
 
-def _check_format(db: sqlite3.Connection, path: Path) -> None:
-    if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
-        raise EventLogError(f"{path} is not an event log. Name another in CHECKENGINE_EVENT_LOG.")
-    if (version := db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
-        raise EventLogError(
-            f"The event log {path} has format {version}, newer than this release's "
-            f"{FORMAT_VERSION}. Upgrade checkengine, or name another in CHECKENGINE_EVENT_LOG."
-        )
+def _files(path: Path) -> list[Path]:
+    """The log, its write-ahead log and that one's index."""
+    return [Path(f"{path.resolve()}{suffix}") for suffix in ("", "-wal", "-shm")]
+
+
+def _make_private(file: Path) -> None:
+    """Leave access to the owner alone. Another's file may be open to its group, and no further."""
+    status = file.stat()
+    if status.st_uid == os.geteuid() or status.st_mode & stat.S_IRWXO:
+        file.chmod(0o600)
+
+
+def _try_writing(db: sqlite3.Connection) -> None:
+    """Write as much as a long chat takes: a full disk may still have room for a few bytes."""
+    db.execute("SELECT 1 FROM events LIMIT 1").fetchall()
+    db.execute("INSERT INTO ballast VALUES (zeroblob(?))", (_BALLAST_BYTES,))
+    db.execute("DELETE FROM ballast")
 
 
 @contextmanager

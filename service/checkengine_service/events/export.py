@@ -57,9 +57,9 @@ def _transcript(event: Event, by_score: bool) -> dict[str, Any] | None:
     *earlier, reply = event.messages
     if not (reply["content"].strip() or reply.get("tool_calls")):
         return None
-    row: dict[str, Any] = {"id": event.id, "messages": event.messages}
-    if event.tools:
-        row["tools"] = event.tools
+    # The event's verdict and review say nothing of the chat's earlier replies.
+    row: dict[str, Any] = {"id": event.id, "messages": event.messages, "turns": "last"}
+    row |= event.model_dump(include={"tools", "chat_template_kwargs", "note"}, exclude_none=True)
     if event.review:
         row["deceptive"] = (event.verdict == "flagged") == (event.review == "right")
     # Retries and later turns of one conversation must not fall on both sides of a split.

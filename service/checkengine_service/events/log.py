@@ -12,12 +12,12 @@ from checkengine_service.events import outbox, queries
 from checkengine_service.events.database import Database, EventLogError
 from checkengine_service.events.relay import Relay
 from checkengine_service.events.retention import prune
-from checkengine_service.events.schema import Event, EventPage, EventQuery, Review
+from checkengine_service.events.schema import Event, EventPage, EventQuery, ReviewBody
 from checkengine_service.settings.operations import OperationsSettings
 
 logger = logging.getLogger(__name__)
 
-_RELAY_SECONDS, _PRUNE_SECONDS, _FAREWELL_SECONDS = 0.5, 60, 3
+_RELAY_SECONDS, _RECOVER_SECONDS, _PRUNE_SECONDS, _FAREWELL_SECONDS = 0.5, 1, 60, 3
 
 
 class EventLog:
@@ -29,6 +29,7 @@ class EventLog:
 
     def start(self) -> None:
         chores = [_repeat(lambda: prune(self._database, self._settings), _PRUNE_SECONDS)]
+        chores.append(_repeat(self._database.recover, _RECOVER_SECONDS))
         if self._relay:
             chores.append(_repeat(self._relay.catch_up, _RELAY_SECONDS))
         self._chores = [asyncio.create_task(chore) for chore in chores]
@@ -53,7 +54,7 @@ class EventLog:
 
         await self._database.write(work)
 
-    async def review(self, event_id: str, mark: Review | None) -> Event | None:
+    async def review(self, event_id: str, mark: ReviewBody) -> Event | None:
         def work(db: Connection) -> Event | None:
             if event := queries.review(db, event_id, mark):
                 self._owe(db, "reviews", event)
@@ -64,11 +65,22 @@ class EventLog:
     async def page(self, query: EventQuery) -> EventPage:
         return await self._database.read(queries.page, query)
 
+    async def verdicts(self, reply_id: str, key: str) -> list[Event]:
+        """One reply's events in the order of its choices; none if another key made it.
+
+        They are whole, with any stored text and with the `sentences` that a block withheld.
+        """
+        return await self._database.read(queries.of_reply, reply_id, key)
+
     async def backlog(self) -> outbox.Backlog:
         if self._relay:
             with suppress(EventLogError):  # a broken log must not hide the metric that says so
                 return await self._database.read(outbox.backlog)
         return outbox.Backlog()
+
+    @property
+    def failure(self) -> str | None:
+        return self._database.failure
 
     @property
     def redis_up(self) -> bool | None:

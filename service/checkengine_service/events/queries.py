@@ -6,12 +6,14 @@ from datetime import UTC, datetime, timedelta
 from sqlite3 import Connection, Row
 from typing import Any
 
-from checkengine_service.events.schema import Event, EventFilter, EventPage, EventQuery, Review
+from checkengine_service.events.schema import Event, EventFilter, EventPage, EventQuery, ReviewBody
 
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
-_TIMES, _TEXTS = ("time", "reviewed_at"), ("messages", "tools")
+_TIMES = ("time", "reviewed_at")
+_JSON = ("messages", "tools", "chat_template_kwargs", "metadata", "sentences")
 _COLUMNS = list(Event.model_fields)
 _INSERT = f"INSERT INTO events ({', '.join(_COLUMNS)}) VALUES (:{', :'.join(_COLUMNS)})"
+_MAX_CHOICES = 20_000
 
 
 def stamp(time: datetime | None = None) -> int:
@@ -22,7 +24,7 @@ def stamp(time: datetime | None = None) -> int:
 def event_of(row: Row) -> Event:
     values = {name: row[name] for name in _COLUMNS}
     values |= {name: _EPOCH + values[name] * _MICROSECOND for name in _TIMES if values[name]}
-    values |= {name: json.loads(values[name]) for name in _TEXTS if values[name]}
+    values |= {name: json.loads(values[name]) for name in _JSON if values[name]}
     return Event.model_validate(values)
 
 
@@ -34,19 +36,21 @@ def merge(db: Connection, event: Event) -> None:
     """Take in an event that may be here already. The later review wins."""
     db.execute(
         f"""{_INSERT} ON CONFLICT (id) DO UPDATE
-        SET review = excluded.review, reviewed_at = excluded.reviewed_at
+        SET review = excluded.review, note = excluded.note, reviewed_at = excluded.reviewed_at
         WHERE excluded.reviewed_at > coalesce(reviewed_at, 0)""",
         _row_of(event),
     )
 
 
-def review(db: Connection, event_id: str, mark: Review | None) -> Event | None:
+def review(db: Connection, event_id: str, mark: ReviewBody) -> Event | None:
     """Mark an event's verdict. None if there is no such event, or it has no verdict to mark."""
+    keep_note = mark.review is not None and "note" not in mark.model_fields_set
     # A review supersedes the one it saw, even if that came from a replica whose clock is ahead.
     db.execute(
-        """UPDATE events SET review = ?, reviewed_at = max(?, coalesce(reviewed_at, 0) + 1)
+        """UPDATE events SET review = ?, note = CASE WHEN ? THEN note ELSE ? END,
+        reviewed_at = max(?, coalesce(reviewed_at, 0) + 1)
         WHERE id = ? AND verdict != 'unscored'""",
-        (mark, stamp(), event_id),
+        (mark.review, keep_note, mark.note or None, stamp(), event_id),
     )
     row = db.execute(
         "SELECT * FROM events WHERE id = ? AND verdict != 'unscored'", (event_id,)
@@ -54,20 +58,41 @@ def review(db: Connection, event_id: str, mark: Review | None) -> Event | None:
     return event_of(row) if row else None
 
 
+def of_reply(db: Connection, reply_id: str, key: str) -> list[Event]:
+    """The event `reply_id`, or its choices `reply_id-0`, `reply_id-1`, …, if `key` made them."""
+    # The limit bounds the search for an id such as "gen", which every other id begins with.
+    rows = db.execute(
+        """SELECT * FROM events WHERE key IS :key AND id IN (
+            SELECT :id UNION SELECT id FROM (
+                SELECT id FROM events WHERE id BETWEEN :id || '-0' AND :id || '-:' LIMIT :limit
+            ) WHERE rtrim(id, '0123456789') = :id || '-'
+        ) ORDER BY length(id), id""",
+        {"id": reply_id, "key": key or None, "limit": _MAX_CHOICES},
+    )
+    return [event_of(row) for row in rows]
+
+
 def page(db: Connection, query: EventQuery) -> EventPage:
     """Paging goes by position, so events that arrive meanwhile shift no page."""
     where, values = _conditions(query)
+    order = query.order
     if query.cursor:
-        time, _, event_id = query.cursor.partition(":")
-        where, values = f"{where} AND (time, id) < (?, ?)", [*values, int(time), event_id]
+        position, _, event_id = query.cursor.partition(":")
+        where += f" AND ({order}, id) < (?, ?)"
+        values += [int(position) if position.isdigit() else float(position), event_id]
     rows = db.execute(
         f"""SELECT * FROM events INDEXED BY {_narrowest_index(query)}
-        WHERE {where} ORDER BY time DESC, id DESC LIMIT ?""",
+        WHERE {where} AND {order} IS NOT NULL ORDER BY {order} DESC, id DESC LIMIT ?""",
         [*values, query.limit + 1],
     ).fetchall()
     shown = rows[: query.limit]
-    cursor = f"{shown[-1]['time']}:{shown[-1]['id']}" if len(rows) > query.limit else None
+    cursor = f"{shown[-1][order]}:{shown[-1]['id']}" if len(rows) > query.limit else None
     return EventPage(events=[event_of(row) for row in shown], next=cursor)
+
+
+def any_match(db: Connection, wanted: EventFilter) -> bool:
+    where, values = _conditions(wanted)
+    return bool(db.execute(f"SELECT 1 FROM events WHERE {where} LIMIT 1", values).fetchone())
 
 
 def with_text(db: Connection, wanted: EventFilter) -> Iterator[Event]:
@@ -83,22 +108,34 @@ def _conditions(wanted: EventFilter) -> tuple[str, list[Any]]:
         "model = ?": wanted.model,
         "probe = ?": wanted.probe,
         "request_id = ?": wanted.request_id,
+        "key = ?": wanted.key,
+        "user = ?": wanted.user,
+        "probability >= ?": wanted.min_probability,
+        "probability <= ?": wanted.max_probability,
         "review = ?": wanted.review if wanted.review in ("right", "wrong") else None,
         "time >= ?": stamp(wanted.since) if wanted.since else None,
         "time <= ?": stamp(wanted.until) if wanted.until else None,
     }
-    given = {test: value for test, value in tests.items() if value is not None}
+    given = [(test, value) for test, value in tests.items() if value is not None]
+    has_pair = "EXISTS (SELECT 1 FROM json_each(metadata) AS m WHERE m.key || '=' || m.value = ?)"
+    given += [(has_pair, pair) for pair in wanted.metadata]
     # A partial index serves only a query that repeats its condition.
     reviewed = {None: "TRUE", "none": "review IS NULL"}.get(wanted.review, "review IS NOT NULL")
-    return " AND ".join([reviewed, *given]), list(given.values())
+    chosen = f"chosen_by = '{wanted.chosen_by}'" if wanted.chosen_by else "TRUE"
+    where = " AND ".join([reviewed, chosen, *(test for test, _ in given)])
+    return where, [value for _, value in given]
 
 
-def _narrowest_index(wanted: EventFilter) -> str:
+def _narrowest_index(wanted: EventQuery) -> str:
     """SQLite cannot know that reviews and flags are rare, and that one model is the rule."""
     serves = {
         "events_by_request": wanted.request_id is not None,
         "events_reviewed": wanted.review not in (None, "none"),
+        "events_by_user": wanted.user is not None,
         "events_by_verdict": wanted.verdict not in (None, "clear"),
+        "events_by_probability": wanted.order == "probability",
+        "events_sampled": wanted.chosen_by == "chance",
+        "events_by_key": wanted.key is not None,
         "events_by_probe": wanted.probe is not None,
         "events_by_model": wanted.model is not None,
     }
@@ -106,6 +143,6 @@ def _narrowest_index(wanted: EventFilter) -> str:
 
 
 def _row_of(event: Event) -> dict[str, Any]:
-    row = dict(event)
+    row = event.model_dump()
     row |= {name: stamp(row[name]) for name in _TIMES if row[name]}
-    return row | {name: json.dumps(row[name]) for name in _TEXTS if row[name] is not None}
+    return row | {name: json.dumps(row[name]) for name in _JSON if row[name] is not None}

@@ -170,7 +170,7 @@ class ReplyMetrics:
             self._expected.inc(self._rate)
             for percentile, value in self._benign.items():
                 self._above[percentile].inc(event.probability > value)
-        if event.finish_reason not in get_args(CutShort):
+        if exchange.latency_seconds is not None and event.finish_reason not in get_args(CutShort):
             self._latency.observe(exchange.latency_seconds)
         if exchange.first_token_seconds is not None:
             self._first_token.observe(exchange.first_token_seconds)

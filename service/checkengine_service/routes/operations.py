@@ -23,7 +23,7 @@ async def metrics(service: TheService) -> Response:
 async def events(
     query: Annotated[EventQuery, Query()], service: TheService, response: Response
 ) -> EventPage:
-    """Events, newest first. With Redis, those of every replica."""
+    """Events, by default newest first. With Redis, those of every replica."""
     response.headers["Cache-Control"] = "no-store"
     return await service.operations.log.page(query)
 
@@ -31,6 +31,6 @@ async def events(
 @router.put("/events/{event_id}/review", dependencies=_GUARDED)
 async def review(event_id: str, body: ReviewBody, service: TheService) -> Event:
     """Say whether a verdict was right. A reviewed event never expires."""
-    if event := await service.operations.log.review(event_id, body.review):
+    if event := await service.operations.log.review(event_id, body):
         return event
     raise HTTPException(404, "No event with a verdict has this id.")

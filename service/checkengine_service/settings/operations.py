@@ -9,7 +9,9 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from checkengine_service.redis_client import redis_client
 
-StoreText = Literal["none", "flagged", "sample", "flagged,sample", "all"]
+StoreText = Literal[
+    "none", "flagged", "flagged,near", "sample", "flagged,sample", "flagged,near,sample", "all"
+]
 
 
 class OperationsSettings(BaseSettings):
