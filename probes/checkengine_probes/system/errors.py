@@ -23,5 +23,17 @@ class BadRequest(CheckEngineError):
         return cls("".join(steps).removeprefix("."), invalid["msg"].removeprefix("Value error, "))
 
 
+class ContextOverflow(BadRequest):
+    """Worded as OpenAI words it, since clients look for that phrase before they shorten a chat."""
+
+    def __init__(self, field: str, limit: int, num_tokens: int, max_tokens: int = 0) -> None:
+        super().__init__(
+            field,
+            f"This model's maximum context length is {limit} tokens. However, you requested "
+            f"{num_tokens + max_tokens} tokens ({num_tokens} in the messages, {max_tokens} in the "
+            "completion).",
+        )
+
+
 class EngineError(CheckEngineError):
     """The engine failed at work that was valid."""
