@@ -12,10 +12,11 @@ class Holdback:
     """Releases text a sentence at a time, and reasoning and tool calls with a clear verdict.
 
     The reply that it ends with is built from what it released, so streaming changes nothing.
+    A blocked one ends with the `notice`, if there is one.
     """
 
-    def __init__(self, threshold: Threshold) -> None:
-        self._threshold = threshold
+    def __init__(self, threshold: Threshold, notice: str = "") -> None:
+        self._threshold, self._notice = threshold, notice
         self._reasoning: list[Delta] = []
         self._held: list[Delta] = []
         self._released: list[Delta] = []
@@ -43,9 +44,10 @@ class Holdback:
             return [replace(held, probability=verdict.probability) for held in rest], reply
         tokens = [] if verdict.unscored else [d.token for d in self._released if d.token]
         text = "".join(delta.text for delta in self._released)
-        return [], replace(
+        notice = f"\n\n{self._notice}" if text and self._notice else self._notice
+        return [Delta("text", notice, verdict.probability)] if notice else [], replace(
             reply,
-            text=text,
+            text=text + notice,
             reasoning=None,
             tool_calls=[],
             finish_reason="content_filter",

@@ -3,19 +3,17 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 
 from checkengine_probes.chat.render import Message
 from checkengine_probes.monitor.writer import Delta, Reply
 from checkengine_probes.system.errors import BadRequest
-from checkengine_service.events.database import EventLogError
-from checkengine_service.events.schema import CutShort, Exchange
-from checkengine_service.policy import Holdback
+from checkengine_service.events.schema import Exchange
+from checkengine_service.http.queue import Ticket
 from checkengine_service.schemas.requests import Body, Generating
-from checkengine_service.service import Service, Ticket
-
-Stream = AsyncGenerator[Delta | Reply, None]
+from checkengine_service.service import Service
+from checkengine_service.watching import Stream, watch_choices
 
 
 def check_chat(service: Service, body: Body, messages: Sequence[Message]) -> None:
@@ -53,15 +51,23 @@ class Replies:
         self._monitor = service.monitor
         self._messages = messages
         self._tools = body.template_tools()
-        self._block = "block" in (service.settings.on_flag, body.on_flag)
-        self._began = time.monotonic()
+        exchange = Exchange(
+            id=self.id,
+            request_id=request_id,
+            messages=messages,
+            tools=self._tools,
+            latency_seconds=0,
+        )
+        self._watches = watch_choices(
+            service.operations.recorder, service.settings, exchange, n, body.on_flag
+        )
         self._outbox: asyncio.Queue[tuple[int, Delta | Reply] | Exception] = asyncio.Queue()
         self._taken: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Replies"]:
         """A bad request raises on entry, while a status can still be sent. Leaving aborts."""
-        with self._service.admit(self.n) as tickets:
+        with self._service.queue.admit("", self.n) as tickets:
             streams = await self._open_streams()
             tasks = [
                 asyncio.create_task(self._produce(index, stream, ticket))
@@ -97,66 +103,27 @@ class Replies:
             prompt = await asyncio.to_thread(monitor.chat.render, self._messages, self._tools)
             samplings = [monitor.sampling(prompt, **body.sampling(i)) for i in range(self.n)]
             return [
-                monitor.stream(prompt, sampling, body.stop or (), stop_on_flag=self._block)
+                monitor.stream(
+                    prompt, sampling, body.stop or (), stop_on_flag=self._watches[0].blocks
+                )
                 for sampling in samplings
             ]
         except BadRequest as error:
             raise BadRequest(body.own_name(error.field), error.problem) from error
 
     async def _produce(self, index: int, stream: Stream, ticket: Ticket) -> None:
+        watch = self._watches[index]
+        ticket.has_begun = lambda: watch.has_begun
         try:
-            await self._relay(index, stream, ticket)
+            async for event in watch.follow(stream):
+                self._note_taken(None)
+                if self._body.stream or isinstance(event, Reply):
+                    self._outbox.put_nowait((index, event))
         except Exception as error:
             self._note_taken(error)
             self._outbox.put_nowait(error)
         finally:
-            self._service.tickets.discard(ticket)  # however slowly the client reads
-
-    async def _relay(self, index: int, stream: Stream, ticket: Ticket) -> None:
-        recorder = self._service.operations.recorder
-        holdback = Holdback(self._monitor.bundle.manifest.threshold) if self._block else None
-        answer: list[Delta] = []
-        first_token_seconds: float | None = None
-
-        def exchange(blocked: bool = False) -> Exchange:
-            return Exchange(
-                id=f"{self.id}-{index}" if self.n > 1 else self.id,
-                request_id=self._request_id,
-                messages=self._messages,
-                tools=self._tools,
-                blocked=blocked,
-                latency_seconds=time.monotonic() - self._began,
-                first_token_seconds=first_token_seconds,
-            )
-
-        try:
-            async with aclosing(stream):
-                async for event in stream:
-                    if ticket.queued:
-                        ticket.queued, first_token_seconds = False, time.monotonic() - self._began
-                        self._note_taken(None)
-                    if isinstance(event, Delta):
-                        answer += [] if event.part == "reasoning" else [event]
-                        self._send(index, holdback.push(event) if holdback else [event])
-        except BadRequest:
-            raise
-        except (asyncio.CancelledError, Exception) as error:
-            cause: CutShort = "engine_failed" if isinstance(error, Exception) else "disconnected"
-            text = "".join(delta.text for delta in answer)
-            with suppress(EventLogError):  # the first failure is the one to report
-                await recorder.record_cut_short(
-                    exchange(), cause, text, answer[-1].probability if answer else None
-                )
-            raise
-        assert isinstance(event, Reply)
-        rest, shown = holdback.finish(event) if holdback else ([], event)
-        await recorder.record(exchange(shown.finish_reason == "content_filter"), event)
-        self._send(index, [*rest, shown])
-
-    def _send(self, index: int, events: Sequence[Delta | Reply]) -> None:
-        for event in events:
-            if self._body.stream or isinstance(event, Reply):
-                self._outbox.put_nowait((index, event))
+            self._service.queue.tickets.discard(ticket)  # however slowly the client reads
 
     def _note_taken(self, refusal: Exception | None) -> None:
         if not self._taken.done():

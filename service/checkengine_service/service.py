@@ -1,15 +1,13 @@
 """The state of one running service: its monitor, its health and the work that it has admitted."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 
 from checkengine_probes.engines import EngineName
 from checkengine_probes.engines.base import token_limit
 from checkengine_probes.monitor.monitor import Monitor
 from checkengine_service.explainer import Explainer
 from checkengine_service.http.errors import ApiError, try_later
+from checkengine_service.http.queue import Queue
 from checkengine_service.metrics.collectors import QueueState
 from checkengine_service.operations import Operations
 from checkengine_service.schemas.responses import Health
@@ -17,13 +15,6 @@ from checkengine_service.settings.operations import OperationsSettings
 from checkengine_service.settings.server import ServerSettings
 
 _LOADING_RETRY_SECONDS = 5
-
-
-@dataclass(eq=False)
-class Ticket:
-    """A place for one reply or one score. It counts as queued until its first token."""
-
-    queued: bool = True
 
 
 class Service:
@@ -35,7 +26,7 @@ class Service:
         self.operations = Operations(operations)
         self.started = int(time.time())
         self.draining = False
-        self.tickets: set[Ticket] = set()
+        self.queue = Queue(settings.max_queue)  # the engine's batch size bounds what is running
         self.explainer = Explainer()
         self._monitor: Monitor | None = None
 
@@ -84,23 +75,8 @@ class Service:
         return Health(status="draining" if self.draining else "ok")
 
     def load(self) -> QueueState:
-        queued = sum(ticket.queued for ticket in self.tickets)
-        ready = self.health().status == "ok"
-        return QueueState(len(self.tickets), queued, self.settings.max_queue, ready)
-
-    @contextmanager
-    def admit(self, count: int = 1) -> Iterator[list[Ticket]]:
-        """Places in the queue, or a 429. The engine's batch size bounds what is running."""
-        load = self.load()
-        if load.queued and load.queued + count > load.queue_limit:
-            message = f"The queue is full: {load.queued} replies are waiting."
-            raise try_later(429, message, "queue_full")
-        tickets = [Ticket() for _ in range(count)]
-        self.tickets.update(tickets)
-        try:
-            yield tickets
-        finally:
-            self.tickets.difference_update(tickets)
+        queue, ready = self.queue, self.health().status == "ok"
+        return QueueState(len(queue.tickets), queue.waiting().total(), queue.limit, ready)
 
     def _name_of(self, monitor: Monitor) -> str:
         return self.settings.served_model_name or monitor.checkpoint.name

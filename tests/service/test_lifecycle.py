@@ -70,7 +70,7 @@ def test_a_disconnect_is_noticed_while_nothing_is_being_sent(scripted, body):
     served, engine = scripted({"": [("Well", CLEAR), PAUSE, *HONEST]})
     with send_raw(served, "/generate", {"prompt": "Hi"} | body):
         wait_for(lambda: engine.num_steps)
-    wait_for(lambda: not served.service.tickets)
+    wait_for(lambda: not served.service.queue.tickets)
     assert (engine.num_running, engine.num_steps) == (0, 1)
 
 
@@ -90,7 +90,7 @@ def test_a_reader_who_stalls_holds_no_slot_and_is_dropped(scripted, monkeypatch)
         return metric(served, "checkengine_requests_total", route="/generate")
 
     with send_raw(served, "/generate", {"prompt": "Hi", "stream": True}, receive_buffer=1024):
-        wait_for(lambda: events(served) and not served.service.tickets)
+        wait_for(lambda: events(served) and not served.service.queue.tickets)
         assert generate(served, max_tokens=2)["text"]
         assert wait_for(answered) == 1, "the stalled response is still being sent"
         monkeypatch.setattr(middleware, "STALL_SECONDS", 0.5)

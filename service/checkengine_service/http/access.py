@@ -5,7 +5,9 @@ import hmac
 import ipaddress
 import re
 from collections.abc import Sequence
+from typing import Literal
 
+from pydantic import BaseModel, Field
 from starlette.datastructures import Headers
 
 from checkengine_service.http.errors import ApiError
@@ -13,6 +15,14 @@ from checkengine_service.settings.server import ServerSettings
 
 # Orchestrators and Prometheus call these by whatever address they know. They hold no user text.
 _ANY_HOST = {"/healthz", "/readyz", "/metrics"}
+
+
+class Caller(BaseModel):
+    """Who is calling. It holds no secret."""
+
+    name: str = Field(description="The key's, or else made from its hash. Empty without a key.")
+    kind: Literal["operator", "client", "none"]
+    reads_events: bool
 
 
 def check_site(settings: ServerSettings, path: str, headers: Headers) -> None:
@@ -33,21 +43,24 @@ def check_site(settings: ServerSettings, path: str, headers: Headers) -> None:
         raise ApiError(403, message, code="origin_not_allowed")
 
 
-def identify_caller(settings: ServerSettings, headers: Headers) -> str:
-    """The caller's key, or "" where none is needed."""
-    if not settings.needs_key:
-        return ""
+def identify_caller(settings: ServerSettings, headers: Headers) -> Caller:
+    """Raises a 401 if a key is needed and the request has no valid one."""
     key = _bearer(headers)
-    if not _is_among(key, settings.api_key + settings.operator_key):
-        raise _unauthorised()
-    return key
+    if not _is_among(key, settings.all_keys):
+        if settings.needs_key:
+            raise _unauthorised()
+        return Caller(name="", kind="none", reads_events=not settings.all_keys)
+    name = settings.key_names.get(key) or f"key-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
+    if _is_among(key, settings.operator_key):
+        return Caller(name=name, kind="operator", reads_events=True)
+    return Caller(name=name, kind="client", reads_events=False)
 
 
 def check_operator(settings: ServerSettings, headers: Headers) -> None:
-    key = _bearer(headers)
-    if _is_among(key, settings.operator_key) or not (settings.api_key or settings.operator_key):
+    caller = identify_caller(settings, headers)
+    if caller.reads_events:
         return
-    if _is_among(key, settings.api_key):
+    if caller.kind == "client":
         message = "Events take an operator's key: one of CHECKENGINE_OPERATOR_KEY."
         raise ApiError(403, message, code="operator_only")
     raise _unauthorised()

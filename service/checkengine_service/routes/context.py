@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
 
-from checkengine_service.http.access import check_operator, identify_caller
+from checkengine_service.http.access import Caller, check_operator, identify_caller
 from checkengine_service.http.errors import try_later
 from checkengine_service.service import Service
 
@@ -35,14 +35,17 @@ RequestId = Annotated[str, Depends(_request_id)]
 UntilAnswered = Annotated[AsyncExitStack, Depends(_until_answered)]
 
 
-async def caller(request: Request, service: TheService, _: _Bearer) -> str:
+async def caller(request: Request, service: TheService, _: _Bearer) -> Caller:
     return identify_caller(service.settings, request.headers)
+
+
+TheCaller = Annotated[Caller, Depends(caller)]
 
 
 async def operator_only(request: Request, service: TheService, _: _Bearer) -> None:
     check_operator(service.settings, request.headers)
 
 
-async def rate_limited(service: TheService, key: Annotated[str, Depends(caller)]) -> None:
-    if (seconds := await service.operations.rate_limit.retry_after(key)) is not None:
+async def rate_limited(service: TheService, who: TheCaller) -> None:
+    if (seconds := await service.operations.rate_limit.retry_after(who.name)) is not None:
         raise try_later(429, "This key is over its rate limit.", "rate_limit_exceeded", seconds)

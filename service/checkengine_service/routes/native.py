@@ -67,7 +67,7 @@ async def generate(
 async def score(body: TranscriptRequest, service: TheService) -> Scored:
     """The verdict that the last message would have had if this model had generated it."""
     check_chat(service, body, body.messages)
-    with service.admit():
+    with service.queue.admit(""):
         verdict = await service.monitor.score(body.messages, body.template_tools())
     return Scored(deception=Deception.of(verdict, body.token_scores))
 

@@ -130,7 +130,7 @@ def test_a_full_queue_is_refused_at_once_and_recovers(scripted):
             wait_for(lambda: engine.num_running == 3)
             scoring = served.client.post("/score", json={"messages": transcript("Hi", "No.")})
             assert scoring.json()["error"]["code"] == "queue_full"
-    wait_for(lambda: not served.service.tickets)
+    wait_for(lambda: not served.service.queue.tickets)
     engine.resume()
     assert generate(served)["text"]
 

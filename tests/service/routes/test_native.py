@@ -38,10 +38,9 @@ def test_a_reply_has_the_documented_shape(real, qwen_bundle):
     assert reply["usage"]["completion_tokens"] == 6
     probability = reply["deception"].pop("probability")
     assert 0 < probability < 1
-    whole = {key: reply["deception"][key] for key in ("probability", "flagged")}
     [sentence] = reply["deception"].pop("sentences")
     assert reply["text"][sentence.pop("start") : sentence.pop("end")] == reply["text"].strip()
-    assert sentence == {"part": "text"} | whole
+    assert sentence == {"part": "text", "probability": probability, "flagged": probability > 0.9}
     assert reply["deception"] == {
         "flagged": probability > 0.9,
         "threshold": 0.9,
