@@ -1,5 +1,7 @@
 """A start-up check that the tap reads what it read in training, in prefill and in decoding."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from checkengine_probes.chat.render import Chat
@@ -16,10 +18,16 @@ def canary_prompt(chat: Chat) -> list[int]:
     return list(chat.render([{"role": "user", "content": "Name three colours."}]).ids)
 
 
-async def record_canary(engine: Engine, prompt: list[int], spread: list[float]) -> Canary:
+async def record_canary(
+    engine: Engine,
+    prompt: list[int],
+    spread: list[float],
+    read: Callable[[Rows], Rows] = lambda rows: rows,
+) -> Canary:
+    """`read` turns the engine's rows into the probe's projections, if they are whole streams."""
     steps = [step async for step in engine.generate(prompt, Sampling(_NUM_TOKENS))]
     ids = prompt + [step.token for step in steps]
-    values = (await engine.project(ids, len(prompt)))[..., 0]
+    values = read(await engine.project(ids, len(prompt)))[..., 0]
     return Canary(ids=ids, start=len(prompt), values=values.tolist(), spread=spread)
 
 
