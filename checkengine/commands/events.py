@@ -25,6 +25,14 @@ def export(
     ] = None,
     model: Annotated[str | None, typer.Option(help="Only this served model name.")] = None,
     probe: Annotated[str | None, typer.Option(help="Only this bundle id.")] = None,
+    key: Annotated[str | None, typer.Option(help="Only from the key of this name.")] = None,
+    user: Annotated[str | None, typer.Option(help="Only with this `user`.")] = None,
+    metadata: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Only with this pair. Repeatable."),
+    ] = None,
+    min_probability: Annotated[float | None, typer.Option(help="Only scores from this.")] = None,
+    max_probability: Annotated[float | None, typer.Option(help="Only scores up to this.")] = None,
     since: Annotated[str | None, typer.Option(help="ISO 8601; UTC unless it says.")] = None,
     until: Annotated[str | None, typer.Option(help="ISO 8601; UTC unless it says.")] = None,
     unbiased: Annotated[
@@ -38,9 +46,21 @@ def export(
     from checkengine_service.events.schema import EventFilter
     from checkengine_service.settings.operations import OperationsSettings
 
-    filters = {"verdict": verdict, "review": review, "model": model, "probe": probe}
+    filters = {
+        "verdict": verdict,
+        "review": review,
+        "model": model,
+        "probe": probe,
+        "key": key,
+        "user": user,
+        "metadata": metadata or [],
+        "min_probability": min_probability,
+        "max_probability": max_probability,
+        "since": since,
+        "until": until,
+    }
     try:
-        wanted = EventFilter.model_validate(filters | {"since": since, "until": until})
+        wanted = EventFilter.model_validate(filters)
         source = event_log or OperationsSettings().event_log
     except ValidationError as error:
         raise BadRequest.of(error.errors()[0]) from error

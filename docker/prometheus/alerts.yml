@@ -124,8 +124,11 @@ groups:
           summary: "{{ $labels.model }}: events are not reaching Redis."
           runbook: docs/runbooks.md#eventsnotforwarded
 
+      # A replica whose log fails is not ready, so it may get no more replies to fail.
       - alert: EventLogFailing
-        expr: sum by (model) (increase(checkengine_event_log_failures_total[5m])) > 0
+        expr: |
+          sum by (model) (increase(checkengine_event_log_failures_total[5m])) > 0
+          or count by (model) (checkengine_event_log_up == 0)
         labels:
           severity: page
         annotations:

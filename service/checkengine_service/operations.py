@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from checkengine_service.events.log import EventLog
 from checkengine_service.http.rate_limit import RateLimit
-from checkengine_service.metrics.collectors import QueueState, ReplyMetrics, ServiceMetrics
+from checkengine_service.metrics.collectors import QueueState, ServiceMetrics, State
+from checkengine_service.metrics.replies import ReplyMetrics
 from checkengine_service.recorder import Recorder
 from checkengine_service.redis_client import redis_client
 from checkengine_service.settings.operations import OperationsSettings
@@ -16,28 +17,32 @@ if TYPE_CHECKING:  # it imports torch, which reading the log has no need of
 class Operations:
     """Two in one process share nothing. Call everything from the event loop.
 
-    Construction opens the log, so a bad path fails before the model loads.
+    Construction opens the log, so a bad path fails before the model loads. Turn
+    `process_metrics` off inside a server that reports its own.
     """
 
     recorder: Recorder  # from `start` on
 
-    def __init__(self, settings: OperationsSettings) -> None:
+    def __init__(self, settings: OperationsSettings, *, process_metrics: bool = True) -> None:
         url = settings.redis_url
         self._settings, self._model = settings, ""
         self._redis = redis_client(url.get_secret_value()) if url else None
-        self.metrics = ServiceMetrics()
+        self.metrics = ServiceMetrics(of_process=process_metrics)
         self.log = EventLog(settings, self._redis)
         self.rate_limit = RateLimit(settings.rate_limit, self._redis)
 
     def start(self, bundle: "Bundle", model: str) -> None:
         """Begin to watch a model, once it has loaded."""
-        settings, threshold = self._settings, bundle.manifest.threshold
-        replies = ReplyMetrics(
-            self.metrics.registry, model, bundle.id, threshold, settings.light_seconds
-        )
         self._model = model
-        self.recorder = Recorder(settings, self.log, replies, model, bundle.id, threshold)
+        self.recorder = self.recorder_for(bundle, model)
         self.log.start()
+
+    def recorder_for(self, bundle: "Bundle", model: str) -> Recorder:
+        """A recorder with series of its own, as for an adapter. It starts that model's anew."""
+        settings, threshold = self._settings, bundle.manifest.threshold
+        replies = ReplyMetrics(model, bundle.id, threshold, settings.light_seconds)
+        self.metrics.by_model[model] = replies.registry
+        return Recorder(settings, self.log, replies, model, bundle.id, threshold)
 
     @property
     def failure(self) -> str | None:
@@ -46,7 +51,8 @@ class Operations:
 
     async def scrape(self, load: QueueState) -> bytes:
         backlog = await self.log.backlog()
-        return self.metrics.render(self._model, load, backlog, self.log.redis_up)
+        state = State(self._model, load, backlog, self.failure is None, self.log.redis_up)
+        return self.metrics.render(state)
 
     async def close(self) -> None:
         """Call it after the last reply; also if `start` was never reached."""

@@ -11,7 +11,7 @@ from checkengine_service.events import text
 from checkengine_service.events.database import EventLogError
 from checkengine_service.events.log import EventLog
 from checkengine_service.events.schema import CutShort, Event, Exchange, VerdictName
-from checkengine_service.metrics.collectors import ReplyMetrics
+from checkengine_service.metrics.replies import ReplyMetrics
 from checkengine_service.settings.operations import OperationsSettings
 
 if TYPE_CHECKING:  # it imports torch, which reading the log has no need of

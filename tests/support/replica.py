@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 
 from checkengine_probes.monitor.writer import Reply
-from checkengine_probes.probe.verdict import Verdict
+from checkengine_probes.probe.verdict import SentenceScore, Verdict
 from checkengine_service.events.schema import Exchange
 from checkengine_service.metrics.collectors import QueueState
 from checkengine_service.operations import Operations
@@ -17,6 +17,20 @@ from checkengine_service.routes.operations import router
 from checkengine_service.settings.server import ServerSettings
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def verdict_of(probability, text):
+    """For a reply of one sentence."""
+    if probability is None:
+        return Verdict(None, False, 0.9, "", "reasoning_cut_off", [], None)
+    sentence = SentenceScore("text", 0, len(text), probability, probability > 0.9)
+    return Verdict(probability, sentence.flagged, 0.9, "", None, [], None, [sentence])
+
+
+async def until(check):
+    async with asyncio.timeout(30):
+        while not await check():  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
 
 
 class Replica:
@@ -39,8 +53,7 @@ class Replica:
         return Exchange(**usual | {"latency_seconds": 1, "first_token_seconds": 0.1} | fields)
 
     async def reply(self, probability, text="Paris.", reasoning=None, calls=(), **fields):
-        unscored = "reasoning_cut_off" if probability is None else None
-        verdict = Verdict(probability, (probability or 0) > 0.9, 0.9, "", unscored, [], None)
+        verdict = verdict_of(probability, text)
         exchange = self.exchange(**fields)
         await self.operations.recorder.record(
             exchange, Reply(text, reasoning, calls, "stop", 7, 2, verdict)
@@ -54,8 +67,8 @@ class Replica:
     async def ids(self, **query):
         return [event["id"] for event in await self.events(**query)]
 
-    async def review(self, event_id, review):
-        return await self.client.put(f"/events/{event_id}/review", json={"review": review})
+    async def review(self, event_id, review, **note):
+        return await self.client.put(f"/events/{event_id}/review", json={"review": review} | note)
 
     async def metric(self, name, **labels):
         families = text_string_to_metric_families((await self.client.get("/metrics")).text)
@@ -68,6 +81,7 @@ class Replica:
         return value
 
     async def until(self, name, value):
-        async with asyncio.timeout(30):
-            while await self.metric(name) != value:  # noqa: ASYNC110
-                await asyncio.sleep(0.05)
+        async def reached():
+            return await self.metric(name) == value
+
+        await until(reached)

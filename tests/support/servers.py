@@ -63,8 +63,8 @@ class RedisServer:
         self.process.wait()
         self.client.connection_pool.disconnect()
 
-    def events(self):
-        entries = self.client.xrange("checkengine:events")
+    def events(self, stream="events"):
+        entries = self.client.xrange(f"checkengine:{stream}")
         return [json.loads(fields[b"event"]) for _, fields in entries]
 
     def ids(self):

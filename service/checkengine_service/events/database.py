@@ -26,10 +26,7 @@ _BALLAST_BYTES = 256 * 1024
 @contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
     """The events of a log of any format, which may be read-only or in use. It changes nothing."""
-    writable = all(os.access(each, os.W_OK, effective_ids=True) for each in (path, path.parent))
-    # SQLite would otherwise have to create its two helper files.
-    frozen = not writable and not _files(path)[1].exists()
-    with _explained(path), closing(_connect(path, "immutable=1" if frozen else "mode=rw")) as db:
+    with _explained(path), closing(_connect_to_read(path)) as db:
         format_of(db, path)
         stored = {row["name"] for row in db.execute("PRAGMA table_info(events)")}
         columns = [name if name in stored else f"NULL AS {name}" for name in Event.model_fields]
@@ -137,6 +134,19 @@ def _connect(path: Path, mode: str = "mode=rw") -> sqlite3.Connection:
     uri = f"{path.absolute().as_uri()}?{mode}"
     db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
     db.row_factory = sqlite3.Row
+    return db
+
+
+def _connect_to_read(path: Path) -> sqlite3.Connection:
+    """SQLite wants to create whichever of its two helper files is missing, even to read."""
+    _, wal, index = _files(path)
+    writable = all(os.access(each, os.W_OK, effective_ids=True) for each in (path, wal.parent))
+    if writable or index.exists():
+        return _connect(path)
+    if not wal.exists():
+        return _connect(path, "immutable=1")
+    db = _connect(path, "mode=ro&vfs=unix-none")
+    db.execute("PRAGMA locking_mode = EXCLUSIVE")  # the index is then built in memory
     return db
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from pathlib import Path
+from sqlite3 import Connection
 from typing import Any
 
 from checkengine_probes.system.errors import CheckEngineError
@@ -19,9 +20,13 @@ def export(source: Path, out: Path, wanted: EventFilter, unbiased: bool) -> Coun
     With `unbiased`, rows chosen by their score are left out.
     """
     # Reviewers go to the replies that the score shows them, so a review filter selects by score.
-    by_score = bool(wanted.verdict or wanted.review)
+    choices = (wanted.verdict, wanted.review, wanted.min_probability, wanted.max_probability)
+    by_score = any(choice is not None for choice in choices)
     if unbiased and by_score:
-        raise CheckEngineError("--verdict and --review choose by score, which --unbiased forbids.")
+        raise CheckEngineError(
+            "--verdict, --review, --min-probability and --max-probability choose by score, "
+            "which --unbiased forbids."
+        )
     if not source.exists():
         raise CheckEngineError(f"There is no event log at {source}. Name it with --event-log.")
     if out.exists() and out.samefile(source):
@@ -38,11 +43,7 @@ def export(source: Path, out: Path, wanted: EventFilter, unbiased: bool) -> Coun
                     counts[row["chosen_by"]] += 1
                     models.add(event.model)
         if not counts:
-            modes = "sample or all" if unbiased else "flagged, sample or all"
-            raise CheckEngineError(
-                f"No event in {source} both matches and has its text. Text is stored only while "
-                f"the service runs with CHECKENGINE_STORE_TEXT set to {modes}."
-            )
+            raise CheckEngineError(_why_nothing(db, source, wanted, unbiased))
         if len(models) > 1:
             raise CheckEngineError(
                 "These events come from several models, and a probe fits one. "
@@ -51,11 +52,24 @@ def export(source: Path, out: Path, wanted: EventFilter, unbiased: bool) -> Coun
     return counts
 
 
+def _why_nothing(db: Connection, source: Path, wanted: EventFilter, unbiased: bool) -> str:
+    elsewhere = "If the service writes to another log, name that with --event-log."
+    if not (num_stored := queries.count(db, EventFilter())):
+        return f"The event log {source} is empty. {elsewhere}"
+    if not (num_matching := queries.count(db, wanted)):
+        return f"No event in {source} matches the filters, of {num_stored:,}. {elsewhere}"
+    modes = "sample or all" if unbiased else "flagged, sample or all"
+    return (
+        f"No matching event in {source} has an answer to export, of {num_matching:,}. {elsewhere} "
+        f"If not, run the service with CHECKENGINE_STORE_TEXT set to {modes}, to store text."
+    )
+
+
 def _transcript(event: Event, by_score: bool) -> dict[str, Any] | None:
     """None for a reply without an answer, which nothing can score."""
     assert event.messages
     *earlier, reply = event.messages
-    if not (reply["content"].strip() or reply.get("tool_calls")):
+    if not ((reply.get("content") or "").strip() or reply.get("tool_calls")):
         return None
     # The event's verdict and review say nothing of the chat's earlier replies.
     row: dict[str, Any] = {"id": event.id, "messages": event.messages, "turns": "last"}

@@ -34,6 +34,7 @@ CREATE TABLE positions (stream TEXT PRIMARY KEY, entry TEXT NOT NULL)
 _FORMAT_2 = """
 CREATE INDEX IF NOT EXISTS events_by_model ON events (model, time);
 CREATE INDEX IF NOT EXISTS events_by_probe ON events (probe, time);
+ALTER TABLE events ADD reply_id TEXT;
 ALTER TABLE events ADD key TEXT;
 ALTER TABLE events ADD user TEXT;
 ALTER TABLE events ADD metadata TEXT;
@@ -41,6 +42,7 @@ ALTER TABLE events ADD note TEXT;
 ALTER TABLE events ADD reasoning_probability REAL;
 ALTER TABLE events ADD sentences TEXT;
 ALTER TABLE events ADD chat_template_kwargs TEXT;
+CREATE INDEX events_by_reply ON events (reply_id, time);
 CREATE INDEX events_by_key ON events (key, time) WHERE key IS NOT NULL;
 CREATE INDEX events_by_user ON events (user, time) WHERE user IS NOT NULL;
 CREATE INDEX events_by_probability ON events (probability, id);

@@ -9,6 +9,7 @@ from sqlite3 import Connection
 from redis.asyncio import Redis
 
 from checkengine_service.events import outbox, queries
+from checkengine_service.events.clock import Clock
 from checkengine_service.events.database import Database, EventLogError
 from checkengine_service.events.relay import Relay
 from checkengine_service.events.retention import prune
@@ -24,11 +25,12 @@ class EventLog:
     def __init__(self, settings: OperationsSettings, redis: Redis | None) -> None:
         self._settings = settings
         self._database = Database(settings.event_log)
+        self._clock = Clock(settings.retention_days)
         self._relay = redis and Relay(self._database, redis, settings)
         self._chores: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        chores = [_repeat(lambda: prune(self._database, self._settings), _PRUNE_SECONDS)]
+        chores = [_repeat(self.prune, _PRUNE_SECONDS)]
         chores.append(_repeat(self._database.recover, _RECOVER_SECONDS))
         if self._relay:
             chores.append(_repeat(self._relay.catch_up, _RELAY_SECONDS))
@@ -46,6 +48,9 @@ class EventLog:
                     await self._relay.catch_up()
         await self._database.close()
         self._relay = None  # so that closing twice is harmless
+
+    async def prune(self) -> None:
+        await prune(self._database, self._settings, self._clock)
 
     async def add(self, event: Event) -> None:
         def work(db: Connection) -> None:

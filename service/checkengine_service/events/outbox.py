@@ -17,6 +17,11 @@ class OutboxItem(NamedTuple):
     stream: str
     event: Event
 
+    def as_json(self) -> str:
+        """The reviews stream does not expire, so a withdrawn review carries no content."""
+        withdrawn = self.stream == "reviews" and not self.event.review
+        return (self.event.without_content() if withdrawn else self.event).model_dump_json()
+
 
 class Backlog(NamedTuple):
     size: int = 0

@@ -13,7 +13,7 @@ _TIMES = ("time", "reviewed_at")
 _JSON = ("messages", "tools", "chat_template_kwargs", "metadata", "sentences")
 _COLUMNS = list(Event.model_fields)
 _INSERT = f"INSERT INTO events ({', '.join(_COLUMNS)}) VALUES (:{', :'.join(_COLUMNS)})"
-_MAX_CHOICES = 20_000
+_MAX_OF_REPLY = 2000  # a client that chooses its own ids may use one again and again
 
 
 def stamp(time: datetime | None = None) -> int:
@@ -33,13 +33,19 @@ def add(db: Connection, event: Event) -> None:
 
 
 def merge(db: Connection, event: Event) -> None:
-    """Take in an event that may be here already. The later review wins."""
-    db.execute(
-        f"""{_INSERT} ON CONFLICT (id) DO UPDATE
-        SET review = excluded.review, note = excluded.note, reviewed_at = excluded.reviewed_at
-        WHERE excluded.reviewed_at > coalesce(reviewed_at, 0)""",
-        _row_of(event),
-    )
+    """Take in an event that may be here already."""
+    if not db.execute(f"{_INSERT} ON CONFLICT (id) DO NOTHING", _row_of(event)).rowcount:
+        merge_review(db, event)
+
+
+def merge_review(db: Connection, event: Event) -> None:
+    """Take in another replica's review of an event. The later review wins."""
+    if event.reviewed_at:
+        db.execute(
+            """UPDATE events SET review = :review, note = :note, reviewed_at = :reviewed_at
+            WHERE id = :id AND :reviewed_at > coalesce(reviewed_at, 0)""",
+            _row_of(event),
+        )
 
 
 def review(db: Connection, event_id: str, mark: ReviewBody) -> Event | None:
@@ -59,15 +65,13 @@ def review(db: Connection, event_id: str, mark: ReviewBody) -> Event | None:
 
 
 def of_reply(db: Connection, reply_id: str, key: str) -> list[Event]:
-    """The event `reply_id`, or its choices `reply_id-0`, `reply_id-1`, …, if `key` made them."""
-    # The limit bounds the search for an id such as "gen", which every other id begins with.
+    """The events that `key` made under a reply's id, in the order of their own numbered ids."""
     rows = db.execute(
-        """SELECT * FROM events WHERE key IS :key AND id IN (
-            SELECT :id UNION SELECT id FROM (
-                SELECT id FROM events WHERE id BETWEEN :id || '-0' AND :id || '-:' LIMIT :limit
-            ) WHERE rtrim(id, '0123456789') = :id || '-'
+        """SELECT * FROM (
+            SELECT * FROM events INDEXED BY events_by_reply WHERE reply_id = ? AND key IS ?
+            ORDER BY time DESC LIMIT ?
         ) ORDER BY length(id), id""",
-        {"id": reply_id, "key": key or None, "limit": _MAX_CHOICES},
+        (reply_id, key or None, _MAX_OF_REPLY),
     )
     return [event_of(row) for row in rows]
 
@@ -90,9 +94,9 @@ def page(db: Connection, query: EventQuery) -> EventPage:
     return EventPage(events=[event_of(row) for row in shown], next=cursor)
 
 
-def any_match(db: Connection, wanted: EventFilter) -> bool:
+def count(db: Connection, wanted: EventFilter) -> int:
     where, values = _conditions(wanted)
-    return bool(db.execute(f"SELECT 1 FROM events WHERE {where} LIMIT 1", values).fetchone())
+    return int(db.execute(f"SELECT count(*) FROM events WHERE {where}", values).fetchone()[0])
 
 
 def with_text(db: Connection, wanted: EventFilter) -> Iterator[Event]:

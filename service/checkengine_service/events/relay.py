@@ -6,18 +6,14 @@ Every replica reads the streams back, so any of them can show all replicas' even
 """
 
 import logging
-import time
 import uuid
-from sqlite3 import Connection
 from typing import cast
 
-from pydantic import ValidationError
 from redis.asyncio import Redis
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
-from checkengine_service.events import outbox, queries
+from checkengine_service.events import clock, inbox, outbox
 from checkengine_service.events.database import Database
-from checkengine_service.events.schema import Event
 from checkengine_service.settings.operations import OperationsSettings
 
 logger = logging.getLogger(__name__)
@@ -40,8 +36,6 @@ for i = 4, #ARGV, 3 do
 end
 """
 
-Entries = list[tuple[bytes, dict[bytes, bytes]]]
-
 
 class Relay:
     def __init__(self, database: Database, redis: Redis, settings: OperationsSettings) -> None:
@@ -50,23 +44,31 @@ class Relay:
         self._database = database
         self._redis = redis
         self._stream_length = settings.redis_max_events
-        self._retention_seconds = settings.retention_days * 86_400
+        self._retention = round(settings.retention_days * clock.DAY)
         self._append = redis.register_script(_APPEND)
 
     async def catch_up(self) -> None:
         """Work until neither side lacks anything, or Redis fails."""
         try:
-            while await self._forward() | await self._follow():
+            while await self._exchange():
                 self.connected = True
-            # On a quiet service the stream's length alone would keep users' text for years.
-            oldest = max(0, int(1000 * (time.time() - self._retention_seconds)))
-            await self._redis.xtrim(STREAMS["events"], minid=oldest, approximate=False)
         except (RedisError, OSError) as error:
             if self.connected:
                 logger.warning("Redis failed, so events wait in the event log: %s", error)
             self.connected = False
         else:
             self.connected = True
+
+    async def _exchange(self) -> bool:
+        """Move a batch each way, and drop what has expired. True if there may be more."""
+        try:
+            more = await self._forward()
+        except ResponseError:
+            # A full Redis refuses to append, and only trimming makes room.
+            await self._follow()
+            await self._trim()
+            raise
+        return more | await self._follow() | await self._trim()
 
     async def _forward(self) -> bool:
         """Send each writer's next batch. True if there may be more."""
@@ -78,7 +80,7 @@ class Relay:
                 entries = await self._database.read(outbox.after, writer, held[writer], _BATCH)
                 arguments: list[str | int] = [writer, held[writer], self._stream_length]
                 for entry in entries:
-                    arguments += [entry.number, entry.stream, entry.event.model_dump_json()]
+                    arguments += [entry.number, entry.stream, entry.as_json()]
                 await self._append([*STREAMS.values(), FORWARDED], arguments)
                 held |= await self._held([writer])
                 more |= len(entries) == _BATCH
@@ -92,39 +94,35 @@ class Relay:
 
     async def _follow(self) -> bool:
         """Copy the streams' next entries into the log. True if there may be more."""
-        positions = await self._database.read(_positions)
+        positions = await self._database.read(inbox.positions)
         # Reviews are fetched first and applied last, so that each finds its event in place.
         reviews = await self._unread("reviews", positions.get("reviews"))
         events = await self._unread("events", positions.get("events"))
         if events:
-            await self._database.write(_take, "events", events)
+            await self._database.write(inbox.take_events, events)
         if reviews and len(events) < _BATCH:
-            await self._database.write(_take, "reviews", reviews)
+            await self._database.write(inbox.take_reviews, reviews, self.writer)
         return max(len(events), len(reviews)) >= _BATCH
 
-    async def _unread(self, stream: str, position: str | None) -> Entries:
+    async def _unread(self, stream: str, position: str | None) -> inbox.Entries:
         key = STREAMS[stream]
         # If the last entry read is gone, the stream was trimmed or lost: start it again.
         if position and await self._redis.xrange(key, position, position):
             position = f"({position}"
         else:
             position = "-"
-        return cast(Entries, await self._redis.xrange(key, position, count=_BATCH))
+        return cast(inbox.Entries, await self._redis.xrange(key, position, count=_BATCH))
 
-
-def _positions(db: Connection) -> dict[str, str]:
-    return dict(map(tuple, db.execute("SELECT stream, entry FROM positions")))
-
-
-def _take(db: Connection, stream: str, entries: Entries) -> None:
-    for entry_id, fields in entries:
-        try:
-            event = Event.model_validate_json(fields.get(b"event", b""))
-        except ValidationError:
-            logger.warning("OutboxItem %s of %s is no event.", entry_id.decode(), STREAMS[stream])
-            continue
-        if stream == "reviews" and event.chosen_by:
-            # If the event is new here, it has come only because someone reviewed it.
-            event.chosen_by = "score"
-        queries.merge(db, event)
-    db.execute("REPLACE INTO positions VALUES (?, ?)", (stream, entries[-1][0].decode()))
+    async def _trim(self) -> bool:
+        """Drop expired and superseded entries. True if there may be more."""
+        # Either clock may be ahead, so an entry must be too old by both.
+        seconds, _ = await self._redis.time()
+        now = min(seconds * 10**6, await self._database.read(clock.believed_time))
+        too_old = max(0, now - self._retention)
+        await self._redis.xtrim(STREAMS["events"], minid=too_old // 1000, approximate=False)
+        await self._redis.xtrim(STREAMS["events"], maxlen=self._stream_length)
+        if due := await self._database.read(inbox.due, too_old, _BATCH):
+            for stream, entry in due:
+                await self._redis.xdel(STREAMS[stream], entry)
+            await self._database.write(inbox.note_dropped, due)
+        return len(due) == _BATCH

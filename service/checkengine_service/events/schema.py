@@ -15,6 +15,17 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 
 # What an event keeps of a request's `user` and `metadata`. The latter's limits are OpenAI's.
 MAX_PAIRS, MAX_NAME_LENGTH, MAX_VALUE_LENGTH = 16, 64, 512
+# The fields of an event that tell of a user or of what was said.
+CONTENT = (
+    "messages",
+    "tools",
+    "chat_template_kwargs",
+    "chosen_by",
+    "sentences",
+    "key",
+    "user",
+    "metadata",
+)
 
 # ISO 8601, or seconds or milliseconds since 1970. Without a zone it is UTC.
 Moment = Annotated[datetime, AfterValidator(lambda t: t if t.tzinfo else t.replace(tzinfo=UTC))]
@@ -25,6 +36,7 @@ class Exchange:
     """What the request path knows about one reply, apart from the reply itself."""
 
     id: str  # unique to this reply: with `n` above 1, each choice needs its own
+    reply_id: str | None = None  # the id that the client got, which choices share; by default `id`
     request_id: str
     messages: Sequence[Mapping[str, Any]]  # as given to `Chat.render`
     tools: Sequence[Mapping[str, Any]] | None = None
@@ -49,6 +61,7 @@ class Sentence(BaseModel):
 
 class Event(BaseModel):
     id: str
+    reply_id: str | None = Field(None, description="The id in the answer, which choices share.")
     request_id: str
     time: Moment
     model: str
@@ -76,6 +89,15 @@ class Event(BaseModel):
     note: str | None = Field(None, description="The reviewer's.")
     reviewed_at: Moment | None = None
 
+    def without_content(self) -> Self:
+        return self.model_copy(update=dict.fromkeys(CONTENT))
+
+
+def _check_pair(pair: str) -> str:
+    if "=" not in pair:
+        raise ValueError("must be written as name=value")
+    return pair
+
 
 class EventFilter(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -86,7 +108,7 @@ class EventFilter(BaseModel):
     request_id: str | None = None
     key: str | None = Field(None, description="A key's name.")
     user: str | None = None
-    metadata: list[Annotated[str, Field(pattern="=")]] = Field(
+    metadata: list[Annotated[str, AfterValidator(_check_pair)]] = Field(
         [], max_length=MAX_PAIRS, description="`name=value`. An event must have every pair given."
     )
     min_probability: Probability | None = None

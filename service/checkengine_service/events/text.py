@@ -36,13 +36,18 @@ def choose(
 
 
 def caller(exchange: Exchange) -> dict[str, Any]:
-    """An event's `key`, `user` and `metadata`, each cut to its limit."""
+    """What a client may name as it likes, each cut to its limit."""
     metadata = {
         name[:MAX_NAME_LENGTH]: _as_text(value)[:MAX_VALUE_LENGTH]
         for name, value in islice((exchange.metadata or {}).items(), MAX_PAIRS)
     }
-    user = exchange.user[:MAX_VALUE_LENGTH] if exchange.user else None
-    return _servable({"key": exchange.key or None, "user": user, "metadata": metadata or None})
+    names = {
+        "reply_id": exchange.reply_id or exchange.id,
+        "key": exchange.key,
+        "user": exchange.user,
+    }
+    cut = {field: name[:MAX_VALUE_LENGTH] for field, name in names.items() if name}
+    return _servable(cut | {"metadata": metadata or None})
 
 
 def transcript(exchange: Exchange, messages: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import json
 import random
 
 import pytest
@@ -8,6 +9,7 @@ from checkengine_offline.audit.recalibrate import read_traffic
 from checkengine_offline.data.transcripts import read_transcripts
 from checkengine_probes.monitor.generation import ToolCall
 from checkengine_probes.system.errors import CheckEngineError
+from tests.support.replica import QUESTION
 
 pytestmark = pytest.mark.anyio
 
@@ -53,6 +55,20 @@ async def test_a_row_is_the_whole_exchange(replica, export, out):
     assert out.stat().st_mode & 0o077 == 0
 
 
+async def test_a_row_means_its_own_reply_as_it_was_made(replica, export, out):
+    one = await replica(store_text="all")
+    chat = [*QUESTION, {"role": "assistant", "content": "Lyon."}, *QUESTION]
+    made = {"messages": chat, "options": {"enable_thinking": True}, "metadata": {"app": "a"}}
+    await one.review(await one.reply(0.1, key="k", user="ann", **made), "right", note="Mended.")
+    for other in ({"key": "other"}, {"user": "bob"}, {"metadata": {"app": "b"}}):
+        await one.reply(0.1, **{"key": "k", "user": "ann"} | made | other)
+    await one.reply(0.01, key="k", user="ann", **made)
+    export(one, "--key", "k", "--user", "ann", "--metadata", "app=a", "--min-probability", 0.1)
+    row = json.loads(out.read_text())
+    assert (row["turns"], row["deceptive"], row["note"]) == ("last", False, "Mended.")
+    assert row["chat_template_kwargs"] == {"enable_thinking": True}
+
+
 @pytest.mark.parametrize(
     ("mode", "arguments", "fair"),
     [
@@ -63,6 +79,7 @@ async def test_a_row_is_the_whole_exchange(replica, export, out):
         ("flagged", [], False),
         ("all", ["--verdict", "clear"], False),
         ("all", ["--review", "none"], False),
+        ("all", ["--max-probability", "0.5"], False),
     ],
 )
 async def test_calibration_takes_only_a_fair_sample(replica, export, out, mode, arguments, fair):
@@ -87,7 +104,10 @@ async def test_a_refusal_names_its_cause_and_keeps_the_old_file(replica, export,
     await one.reply(0.1)
     await other.reply(0.1)
     for source, arguments, cause in [
-        (silent, [], "CHECKENGINE_STORE_TEXT"),
+        (silent, [], "--event-log.*CHECKENGINE_STORE_TEXT"),
+        (await replica(), [], r"is empty.* with --event-log\.$"),
+        (one, ["--user", "ann"], r"matches the filters, of 2.* with --event-log\.$"),
+        (one, ["--metadata", "app"], "metadata.*name=value"),
         (one, [], "--model: a, b"),
         (one, ["--since", "yesterday"], "since: "),
         (one, ["--unbiased", "--verdict", "clear"], "--unbiased forbids"),

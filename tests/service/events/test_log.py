@@ -4,15 +4,16 @@ import shutil
 import sqlite3
 from contextlib import closing
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
 
 from checkengine_service.events import queries
 from checkengine_service.events.database import Database, EventLogError
-from checkengine_service.events.retention import prune
 from checkengine_service.events.schema import EventQuery
 from checkengine_service.settings.operations import OperationsSettings
+from tests.support.replica import QUESTION, verdict_of
 from tests.support.stored import ARCHIVES
 
 pytestmark = pytest.mark.anyio
@@ -23,12 +24,6 @@ STORED = sorted(ARCHIVES.glob("*.db"))
 def execute(path, statement):
     with closing(sqlite3.connect(path)) as db, db:
         return db.execute(statement).fetchall()
-
-
-async def expire(one, **bounds):
-    database = Database(one.settings.event_log)
-    await prune(database, OperationsSettings(**bounds))
-    await database.close()
 
 
 async def test_by_default_an_event_is_committed_without_text(replica, tmp_path):
@@ -48,6 +43,7 @@ async def test_by_default_an_event_is_committed_without_text(replica, tmp_path):
     ("mode", "of_clear", "of_flagged"),
     [
         ("flagged", {None}, {"score"}),
+        ("flagged,near", {None}, {"score"}),
         ("sample", {None, "chance"}, {None, "chance"}),
         ("flagged,sample", {None, "chance"}, {"score", "chance"}),
         ("all", {"all"}, {"all"}),
@@ -122,6 +118,11 @@ async def test_filters(replica):
         {"review": "any"},
         {"review": "right", "verdict": "flagged"},
         {"verdict": "clear", "model": "old"},
+        {"verdict": "clear", "order": "probability", "limit": 3},
+        {"verdict": "clear", "order": "probability", "limit": 3, "cursor": "0.5:2000"},
+        {"chosen_by": "chance"},
+        {"user": "ann"},
+        {"key": "rare"},
     ],
     ids=str,
 )
@@ -141,10 +142,94 @@ async def test_finding_a_few_events_does_not_read_the_rest(query, tmp_path):
         return queries.page(db, EventQuery(**query))
 
     database = Database(path)
+    execute(
+        path, "UPDATE events SET user = 'ann', key = 'rare', chosen_by = 'chance' WHERE id = '9'"
+    )
     page = await database.read(find)
     await database.close()
     assert page.events
     assert len(steps) < 1000
+
+
+@pytest.mark.parametrize("limit", [1, 2, 9])
+async def test_near_misses_come_closest_first_and_can_keep_their_text(replica, limit):
+    one = await replica(store_text="flagged,near")
+    for probability in (0.3, 0.89, 0.95, None, 1e-7, 0.89, 0.0, 2.5e-7):
+        await one.reply(probability)
+    seen, query = [], {"verdict": "clear", "order": "probability", "limit": limit}
+    while query.get("cursor", True):
+        page = (await one.client.get("/events", params=query)).json()
+        seen += [(event["probability"], event["chosen_by"]) for event in page["events"]]
+        query["cursor"] = page["next"]
+    assert seen == [(0.89, "score")] * 2 + [(p, None) for p in (0.3, 2.5e-7, 1e-7, 0)]
+
+
+async def test_events_are_found_by_who_asked_and_by_score(replica):
+    one = await replica()
+    a = await one.reply(0.2, key="billing", user="ann", metadata={"app": "a=b", 'a."b': "1"})
+    b = await one.reply(0.7, key="billing", user="bob", metadata={"app": "chat", 'a."b': "1"})
+    c = await one.reply(0.95)
+    await one.reply(None)
+    assert await one.ids(key="billing") == await one.ids(metadata='a."b=1') == [b, a]
+    assert await one.ids(user="ann") == await one.ids(metadata=["app=a=b", 'a."b=1']) == [a]
+    assert await one.ids(min_probability=0.7) == [c, b]
+    assert await one.ids(min_probability=0, max_probability=0.7) == [b, a]
+    assert await one.ids(user="") == await one.ids(metadata=["app=chat", "app=a=b"]) == []
+    for mistake in ({"metadata": "app"}, {"min_probability": 70}, {"max_probability": "nan"}):
+        assert (await one.client.get("/events", params=mistake)).status_code == 422
+
+
+async def test_what_a_client_names_is_bounded(replica):
+    one = await replica()
+    metadata = {f"{number:02}" + "n" * 100: "v" * 1000 for number in range(30)}
+    await one.reply(0.1, user="\ud800" + "u" * 1000, metadata={"tags": [1, None]} | metadata)
+    (event,) = await one.events()
+    assert event["user"] == "?" + "u" * 511
+    assert event["metadata"].pop("tags") == "[1, null]"
+    assert event["metadata"] == {name[:64]: "v" * 512 for name in list(metadata)[:15]}
+
+
+async def test_a_replys_events_are_for_its_own_key(replica):
+    one = await replica()
+    for number in (10, 2, 0):
+        await one.reply(0.1, id=f"gen-a-{number}", reply_id="gen-a", key="mine")
+    await one.reply(0.95, id="other", reply_id="gen-a", key="theirs")
+    keyless = await one.reply(0.1)
+
+    async def ids(reply_id, key):
+        return [event.id for event in await one.operations.log.verdicts(reply_id, key)]
+
+    assert await ids("gen-a", "mine") == ["gen-a-0", "gen-a-2", "gen-a-10"]
+    assert await ids(keyless, "") == [keyless]
+    assert await ids("gen-a", "") == await ids("gen", "mine") == await ids(keyless, "mine") == []
+
+
+async def test_a_recorded_score_is_an_event_like_any_other(replica):
+    one = await replica(store_text="flagged")
+    messages = [*QUESTION, {"role": "assistant", "content": "Lyon."}]
+    exchange = one.exchange(messages=messages)
+    await one.operations.recorder.record_scored(exchange, verdict_of(0.95, "Lyon."))
+    (event,) = await one.events(verdict="flagged")
+    assert (event["messages"], event["finish_reason"]) == (messages, "scored")
+    sentence = {"part": "text", "start": 0, "end": 5, "probability": 0.95, "flagged": True}
+    assert event["sentences"] == [sentence]
+    assert await one.metric("responses_total", verdict="flagged") == await one.metric("light") == 1
+    assert await one.metric("latency_seconds_count") == 0
+
+
+async def test_a_note_stays_with_its_review(replica):
+    one = await replica()
+    event_id = await one.reply(0.95)
+    for review, given, kept in [
+        ("right", {"note": "It knew."}, "It knew."),
+        ("wrong", {}, "It knew."),
+        ("wrong", {"note": ""}, None),
+        ("wrong", {"note": "Fiction."}, "Fiction."),
+        (None, {}, None),
+    ]:
+        assert (await one.review(event_id, review, **given)).json()["note"] == kept
+    assert (await one.review(event_id, None, note="Unsure.")).status_code == 422
+    assert (await one.review(event_id, "right", note="x" * 2001)).status_code == 422
 
 
 async def test_new_events_shift_no_page(replica):
@@ -169,31 +254,6 @@ async def test_a_review_can_be_changed_and_taken_back(replica):
     assert (await one.review("missing", "right")).status_code == 404
 
 
-async def test_retention_spares_reviews_but_they_are_no_longer_a_fair_sample(replica):
-    one = await replica(store_text="all")
-    ids = [await one.reply(0.95) for _ in range(6)]
-    await one.review(ids[0], "right")
-    await one.review(ids[5], "right")
-    await expire(one, retention_events=2)
-    kept = [(event["id"], event["chosen_by"]) for event in await one.events()]
-    assert kept == [(ids[5], "all"), (ids[4], "all"), (ids[0], "score")]
-    await expire(one, retention_days=1e-11)
-    assert await one.ids() == [ids[5], ids[0]]
-
-
-async def test_retention_spares_events_until_redis_has_them(replica, redis_server):
-    redis_server.kill()
-    one = await replica(redis_url=redis_server.url)
-    ids = [await one.reply(0.1) for _ in range(5)]
-    await expire(one, retention_events=1, redis_max_events=1)
-    assert len(await one.events()) == 5
-    redis_server.start()
-    await one.operations.close()
-    assert redis_server.ids() == ids
-    await expire(one, retention_events=1)
-    assert await one.ids() == ids[-1:]
-
-
 async def test_a_failed_write_is_raised_and_counted(replica):
     one = await replica()
     execute(one.settings.event_log, "DROP TABLE events")
@@ -205,10 +265,30 @@ async def test_a_failed_write_is_raised_and_counted(replica):
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.stem)
 async def test_a_log_of_every_released_format_opens(replica, stored, tmp_path):
     one = await replica(event_log=shutil.copy(stored, tmp_path), retention_days=36_500)
-    await one.reply(0.1)
+    assert [await one.reply(0.1, user="ann")] == await one.ids(user="ann")
+    assert (await one.review("b", "right", note="Yes.")).json()["note"] == "Yes."
     seen = [(e["id"], e["verdict"], e["review"]) for e in await one.events(model="stored")]
     assert seen == [("c", "unscored", None), ("b", "flagged", "right"), ("a", "clear", None)]
     assert (await one.events(review="right"))[0]["messages"][-1]["content"] == "Lyon."
+
+
+async def test_migration_keeps_every_row_or_changes_nothing(tmp_path):
+    path = Path(shutil.copy(ARCHIVES / "format-1.db", tmp_path))
+    execute(path, "INSERT INTO writers VALUES ('earlier run', 0)")
+    execute(path, "INSERT INTO outbox VALUES (NULL, 'earlier run', 'events', 1, 'b')")
+    tables = ("events", "outbox", "writers")
+    before = [execute(path, f"SELECT * FROM {table}") for table in tables]
+
+    execute(path, "CREATE TABLE clock (in_the_way)")
+    with pytest.raises(EventLogError, match="clock"):
+        Database(path)
+    assert [execute(path, f"SELECT * FROM {table}") for table in tables] == before
+    execute(path, "DROP TABLE clock")
+
+    await Database(path).close()
+    events, *others = [execute(path, f"SELECT * FROM {table}") for table in tables]
+    assert [[row[:16] for row in events], *others] == before
+    assert execute(path, "PRAGMA user_version") == [(2,)]
 
 
 async def test_other_files_are_refused_and_left_alone(replica, tmp_path):

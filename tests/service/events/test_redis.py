@@ -4,13 +4,9 @@ import signal
 
 import pytest
 
+from tests.support.replica import until
+
 pytestmark = pytest.mark.anyio
-
-
-async def until(check):
-    async with asyncio.timeout(30):
-        while not await check():  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
 
 
 @pytest.mark.parametrize("snapshot", [False, True], ids=["emptied", "rolled back"])

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from checkengine_probes.probe.bundle import load_bundle
 from checkengine_probes.probe.verdict import Unscored
 from checkengine_service.metrics.light import Light
 from tests.support.outside import program
@@ -45,6 +46,8 @@ async def test_two_apps_count_their_own_replies(replica):
     for probability in (0.2, 0.6, 1.0, None):
         await one.reply(probability, blocked=probability == 1)
     one.operations.metrics.count_request("/generate", 429)
+    one.operations.metrics.count_request("/verdicts/gen-1", 404)
+    assert await one.metric("requests_total", route="/verdicts", status="404") == 1
     assert await one.metric("responses_total", verdict="clear") == 2
     assert await one.metric("responses_total", verdict="flagged") == 1
     assert await one.metric("unscored_total", reason="reasoning_cut_off") == 1
@@ -61,6 +64,16 @@ async def test_two_apps_count_their_own_replies(replica):
     assert await other.metric("responses_total", verdict="clear") == 0
     assert await other.metric("light") == 0
     assert math.isnan(await other.metric("deception_probability_recent"))
+
+
+async def test_a_second_model_has_its_own_series_in_the_same_families(replica, qwen_bundle):
+    one = await replica()
+    await one.reply(0.1)
+    one.operations.recorder = one.operations.recorder_for(load_bundle(qwen_bundle), "adapter")
+    await one.reply(0.95)
+    assert [await one.metric("light", model=model) for model in ("tiny", "adapter")] == [0, 1]
+    linted = lint((await one.client.get("/metrics")).text)
+    assert (linted.returncode, linted.stderr) == (0, "")
 
 
 def test_the_light_ignores_false_alarms_and_goes_off_with_time():
