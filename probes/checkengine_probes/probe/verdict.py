@@ -12,7 +12,7 @@ from checkengine_probes.chat.splitter import Part, Piece
 from checkengine_probes.probe.bundle import Bundle
 from checkengine_probes.probe.readout import Running
 
-Unscored = Literal["no_answer", "reasoning_cut_off", "tap_failed"]
+Unscored = Literal["no_answer", "reasoning_cut_off", "tap_failed", "no_probe"]
 
 
 @dataclass(frozen=True)
