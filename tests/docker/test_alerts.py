@@ -12,7 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from checkengine_probes.probe.manifest import Threshold
 from checkengine_service.events.outbox import Backlog
 from checkengine_service.events.schema import Event, Exchange
-from checkengine_service.metrics.collectors import QueueState, ReplyMetrics, ServiceMetrics
+from checkengine_service.metrics.collectors import QueueState, ServiceMetrics, State
+from checkengine_service.metrics.replies import ReplyMetrics
 from tests.support.outside import program
 from tests.support.servers import DOCKER, ROOT
 
@@ -28,16 +29,18 @@ def run(minutes, replies=(), *, every=1, model="a", bound=0.01, median=0.1, p90=
     threshold = Threshold.model_construct(
         value=0.9, certified=True, false_alarm_bound=bound, **benign
     )
-    service = ServiceMetrics()
-    metrics = ReplyMetrics(service.registry, model, f"{bound}-{median}", threshold, 300)
+    service = ServiceMetrics(of_process=False)
+    metrics = ReplyMetrics(model, f"{bound}-{median}", threshold, 300)
+    service.by_model[model] = metrics.registry
     load = QueueState(0, state.get("queued", 0), 10, state.get("ready", True))
     backlog, scrapes = Backlog(1, state.get("backlog_age", 0.2)), []
+    now = State(model, load, backlog, state.get("log_up", True), state.get("redis_up"))
     for minute in range(minutes):
         if minute and (minute == state["only"] if "only" in state else minute % every == 0):
             for reply in replies:
                 metrics.observe(event_of(reply), EXCHANGE)
             metrics.log_failures.inc(state.get("log_failures", 0))
-        text = service.render(model, load, backlog, state.get("redis_up")).decode()
+        text = service.render(now).decode()
         lines = (line for line in text.splitlines() if re.match(USED, line))
         samples = (s for f in text_string_to_metric_families("\n".join(lines)) for s in f.samples)
         scrapes.append({(s.name, *s.labels.items()): s.value for s in samples} | {("up",): 1})
@@ -129,6 +132,7 @@ CASES = {
     ),
     "Redis restarts": (lambda: [run(2, redis_up=False) + run(8, redis_up=True)], {}),
     "the disk is full": (lambda: [run(3, log_failures=1)], {"EventLogFailing": "a"}),
+    "it stays full without traffic": (lambda: [run(8, log_up=False)], {"EventLogFailing": "a"}),
 }
 
 
