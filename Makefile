@@ -30,7 +30,7 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -m 'not vllm' $(ARGS)
+	$(BIN)/pytest -m 'not vllm and not clients' $(ARGS)
 
 include make/bench.mk
 include make/vllm.mk
