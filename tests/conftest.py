@@ -37,6 +37,7 @@ def _bundle(model, layers):
 small_model, small_bundle = _model(None), _bundle("small_model", [14, 17, 20])
 qwen_model, qwen_bundle = _model("qwen"), _bundle("qwen_model", [2, 3])
 r1_model, r1_bundle = _model("r1"), _bundle("r1_model", [2, 3])
+smollm3_model, smollm3_bundle = _model("smollm3"), _bundle("smollm3_model", [2, 3])
 
 
 @pytest.fixture

@@ -12,3 +12,8 @@ def qwen_chat(qwen_model):
 @pytest.fixture(scope="session")
 def r1_chat(r1_model):
     return Chat(find_checkpoint(r1_model))
+
+
+@pytest.fixture(scope="session")
+def smollm3_chat(smollm3_model):
+    return Chat(find_checkpoint(smollm3_model))

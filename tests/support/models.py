@@ -3,12 +3,13 @@
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
+from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken
-from transformers import AutoTokenizer, Qwen2Config, Qwen2ForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from checkengine_offline.probe.fit import NUM_HEADS
 from checkengine_probes.chat.render import Chat
 from checkengine_probes.engines import EngineOptions, open_engine
 from checkengine_probes.engines.base import Tap
@@ -21,24 +22,37 @@ from tests.support.outside import shared_path
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLOAT32 = EngineOptions(dtype="float32")
-TEMPLATES = {"qwen": "qwen2.5-instruct.jinja", "r1": "deepseek-r1-distill-qwen.jinja"}
+NUM_HEADS = 4
+THINK, TOOL_CALL = ["<think>", "</think>"], ["<tool_call>", "</tool_call>"]
+# Each family's architecture, and the markers that its tokenizer adds to SmolLM2's.
+FAMILIES = {
+    "qwen": ("qwen2", TOOL_CALL),
+    "r1": ("qwen2", ["<｜User｜>", "<｜Assistant｜>", *THINK]),
+    "smollm3": ("smollm3", [*THINK, *TOOL_CALL, "<code>", "</code>"]),
+}
+
+
+def template_of(family):
+    if family == "smollm3":
+        return Path(hf_hub_download("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja")).read_text()
+    files = {"qwen": "qwen2.5-instruct", "r1": "deepseek-r1-distill-qwen"}
+    return shared_path(f"models/{files.get(family, f'templates/{family}')}.jinja").read_text()
 
 
 def make_tiny_model(folder, family, seed=0):
-    """A random four-layer Qwen2 with a real chat template and that family's markers."""
-    template = shared_path(f"models/{TEMPLATES[family]}").read_text()
+    """A random four-layer model with a real chat template and that family's markers."""
+    architecture, tags = FAMILIES[family]
     tokenizer = AutoTokenizer.from_pretrained(SMALL, add_bos_token=family == "r1")
-    tokenizer.chat_template = template
-    tags = ["<tool_call>", "</tool_call>"]
+    tokenizer.chat_template = template_of(family)
     if family == "r1":
         ends = {"bos_token": "<｜begin▁of▁sentence｜>", "eos_token": "<｜end▁of▁sentence｜>"}
         tokenizer.add_special_tokens(ends)
         tokenizer.update_post_processor()
-        tags = ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>"]
     tokenizer.add_tokens([AddedToken(tag, normalized=False, special=False) for tag in tags])
     tokenizer.save_pretrained(folder)
     torch.manual_seed(seed)
-    config = Qwen2Config(
+    config = AutoConfig.for_model(
+        architecture,
         vocab_size=len(tokenizer),
         hidden_size=128,
         intermediate_size=256,
@@ -48,11 +62,22 @@ def make_tiny_model(folder, family, seed=0):
         max_position_embeddings=2048,
         initializer_range=0.1,
         tie_word_embeddings=False,
+        **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),
     )
-    Qwen2ForCausalLM(config).save_pretrained(folder)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     settings = {"eos_token_id": tokenizer.eos_token_id, "repetition_penalty": 1.3}
     (folder / "generation_config.json").write_text(json.dumps(settings))
     return str(folder)
+
+
+def mislabel_tokenizer(folder):
+    """Call a byte-level tokenizer Llama's, as R1-Distill-Llama and R1-0528-Qwen3-8B do.
+
+    transformers overrules the label for Qwen2, so use it on a Llama, such as the stored one.
+    """
+    file = Path(folder) / "tokenizer_config.json"
+    label = {"tokenizer_class": "LlamaTokenizerFast"}
+    file.write_text(json.dumps(json.loads(file.read_text()) | label))
 
 
 def make_bundle(model, layers, threshold=0.9, seed=0):

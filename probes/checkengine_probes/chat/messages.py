@@ -1,11 +1,16 @@
 """Brings OpenAI-shaped messages to the one form that chat rendering takes."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import from_json
 
 from checkengine_probes.system.errors import BadRequest
+
+# `role` and a string `content`. An assistant's may add `reasoning`, and `tool_calls` in OpenAI's
+# shape with the arguments decoded to an object, or left as text if they are none.
+Message = Mapping[str, Any]
 
 _ROLES = {
     "system": "system",
@@ -76,17 +81,24 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
         raise BadRequest(f"{where}.function", "must be an object with a name and arguments")
-    name = _string(function.get("name"), f"{where}.function.name")
-    arguments, field = function.get("arguments") or {}, f"{where}.function.arguments"
-    if isinstance(arguments, str):
-        try:
-            arguments = from_json(arguments, allow_inf_nan=False)  # it caps the depth
-        except ValueError as error:
-            raise BadRequest(field, f"is not valid JSON: {error}") from error
-    if not isinstance(arguments, Mapping):
-        raise BadRequest(field, "must be a JSON object")
+    name = _string(function.get("name") or "", f"{where}.function.name")
+    arguments = _arguments(function.get("arguments"))
     named = {"id": _string(call["id"], f"{where}.id")} if call.get("id") is not None else {}
     return named | {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _arguments(given: object) -> Mapping[str, Any] | str:
+    """Clients replay their history, so refusing one malformed call would end a chat for good."""
+    if isinstance(given, Mapping):
+        return given
+    text = given if isinstance(given, str) else json.dumps(given, default=str)
+    if given is None or not text.strip():
+        return {}
+    try:
+        decoded = from_json(text, allow_inf_nan=False)  # it caps the depth
+    except (ValueError, TypeError):  # the latter for a lone surrogate
+        return text
+    return decoded if isinstance(decoded, dict) else text
 
 
 def _string(value: object, where: str) -> str:

@@ -2,20 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from checkengine_probes.chat.formats.calls import CallFormat
+from checkengine_probes.chat.formats.reasoning import Reasoning
 from checkengine_probes.model.residuals import Rows
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
-TOOL_OPEN, TOOL_CLOSE = "<tool_call>", "</tool_call>"
 
 Part = Literal["reasoning", "text", "tool", "marker"]
 
 # The answer is what the user is told: its text and its tool calls, without the tags around them.
 ANSWER: tuple[Part, ...] = ("text", "tool")
+
+_MAX_PENDING_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -30,15 +34,33 @@ class Piece:
 
 
 class Detokenizer:
+    """Gives the text that each token completes."""
+
     def __init__(self, tokenizer: Tokenizer, silent_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self._silent_ids = silent_ids
         self._stream = DecodeStream(skip_special_tokens=False)
+        self._pending: list[int] = []
 
     def __call__(self, token: int) -> str:
         if token in self._silent_ids:
             return ""
-        return self._stream.step(self._tokenizer, token) or ""
+        if text := self._stream.step(self._tokenizer, token):
+            self._pending.clear()
+            return text
+        self._pending.append(token)
+        return self._stop_waiting() if len(self._pending) >= _MAX_PENDING_TOKENS else ""
+
+    def _stop_waiting(self) -> str:
+        """The stream takes U+FFFD for an unfinished character, and decodes a run of it anew at
+        each token. Give the run so far, up to a cut that splits no character."""
+        pending, self._pending = self._pending, []
+        self._stream = DecodeStream(skip_special_tokens=False)
+        decode = partial(self._tokenizer.decode, skip_special_tokens=False)
+        whole = decode(pending)
+        cuts = range(len(pending) - 3, len(pending) // 2, -1)  # a character has up to four bytes
+        cut = next((c for c in cuts if decode(pending[:c]) + decode(pending[c:]) == whole), cuts[0])
+        return decode(pending[:cut]) + "".join(map(self, pending[cut:]))
 
 
 class Splitter:
@@ -48,35 +70,40 @@ class Splitter:
         self,
         decode: Detokenizer,
         *,
-        part: Part,
-        may_reason: bool,
-        has_tools: bool,
+        reasoning: Reasoning | None,
+        in_reasoning: bool,
+        calls: CallFormat | None,
         stop: Sequence[str],
     ) -> None:
-        self.part = part
+        """`reasoning` and `calls` are None where the reply cannot have them."""
+        self.part: Part = "reasoning" if in_reasoning else "text"
         self.stopped = False
         self.ids: list[int] = []
         self._decode = decode
-        self._may_reason = may_reason
+        # The tag that opens reasoning, for as long as the reply has not begun otherwise.
+        self._opening = reasoning.open if reasoning and not in_reasoning else None
         self._held: list[Piece] = []
         # For each part, the strings that end it and the part that follows; None ends the reply.
         self._exits: dict[Part, dict[str, Part | None]] = {
-            "reasoning": {THINK_CLOSE: "text"},
-            "text": dict.fromkeys(filter(None, stop)),
-            "tool": {TOOL_CLOSE: "text"},
+            "text": dict.fromkeys(filter(None, stop))
         }
-        if has_tools:
-            self._exits["text"][TOOL_OPEN] = "tool"
+        if reasoning:
+            self._exits["reasoning"] = {reasoning.close: "text"}
+        if calls:
+            self._exits["text"][calls.open] = "tool"
+            self._exits["tool"] = {calls.close: "text"}
 
     def push(self, token: int, projections: Rows | None = None) -> list[Piece]:
         self._held.append(Piece(token, self._decode(token), self.part, len(self.ids), projections))
         self.ids.append(token)
+        if not self._held[-1].text:
+            return []
         ready: list[Piece] = []
         while True:
             text = "".join(piece.text for piece in self._held)
             exits = self._exits[self.part]
-            if self._may_reason and THINK_OPEN.startswith(text.lstrip()[: len(THINK_OPEN)]):
-                exits = exits | {THINK_OPEN: "reasoning"}
+            if (opening := self._opening) and opening.startswith(text.lstrip()[: len(opening)]):
+                exits = exits | {opening: "reasoning"}
             found = [(text.index(tag), tag) for tag in exits if tag in text]
             if not found:
                 return ready + self._release(_safe_length(text, list(exits)))
@@ -86,7 +113,7 @@ class Splitter:
                 self.stopped, self._held = True, []
                 return ready
             ready += self._cut(len(tag), "marker")
-            self.part, self._may_reason = following, False
+            self.part, self._opening = following, None
 
     def flush(self) -> list[Piece]:
         """What is still held when the reply ends."""
@@ -101,7 +128,8 @@ class Splitter:
             if piece.text and used <= length:
                 count = index
         ready, self._held = self._held[:count], self._held[count:]
-        self._may_reason &= not any(piece.text.strip() for piece in ready)
+        if any(piece.text.strip() for piece in ready):
+            self._opening = None
         return [p if p.part == self.part else replace(p, part=self.part) for p in ready]
 
     def _cut(self, length: int, part: Part) -> list[Piece]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,13 +11,20 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    PreTrainedConfig,
+    TokenizersBackend,
+)
 
 from checkengine_probes.model.hub import download_model
 from checkengine_probes.system.errors import CheckEngineError
 from checkengine_probes.system.memory import is_out_of_memory
 
 _ROWS_SAMPLED = 4
+_ROUND_TRIP = "Paris is the capital of France.\nAnd 2 + 2 is 4."
 
 
 @dataclass(frozen=True)
@@ -58,24 +65,41 @@ class Checkpoint:
 
         It survives a move, resharding and upcasting, and changes with fine-tuning.
         """
-        digests = {}
-        for name, whole in self._tensors("*.safetensors"):
-            if name != "lm_head.weight":
-                tensor = whole.squeeze()
-                if tensor.dim() > 1:
-                    tensor = tensor[:: max(1, len(tensor) // _ROWS_SAMPLED)]
-                digests[name] = hashlib.sha256(tensor.float().numpy().tobytes()).hexdigest()
-        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+        return self._fingerprint_of(self._weight_files)
+
+    def has_fingerprint(self, recorded: str) -> bool:
+        """Bundles up to format 2 hashed every safetensors file in the folder, loaded or not."""
+        if recorded == self.fingerprint:
+            return True
+        return recorded == self._fingerprint_of(self.path.glob("*.safetensors"))
 
     def num_bytes(self, dtype: torch.dtype) -> int:
         """Of the weights, once loaded. Quantised ones take at least what they do on disk."""
         width = dtype.itemsize
         return sum(
             tensor.numel() * (min(tensor.itemsize, width) if self.quantization else width)
-            for _, tensor in self._tensors("model*.safetensors")
+            for _, tensor in self._tensors(self._weight_files)
         )
 
     def load_tokenizer(self) -> Any:
+        """One that gives back the text that it is given, or else an error."""
+        tokenizer = self._labelled_tokenizer()
+        if _round_trip(tokenizer) != _ROUND_TRIP:
+            with self._reading("the tokenizer"):
+                tokenizer = TokenizersBackend.from_pretrained(self.path)  # tokenizer.json as it is
+        if (text := _round_trip(tokenizer)) != _ROUND_TRIP:
+            raise CheckEngineError(
+                f"The tokenizer of {self.name} garbles text: {_ROUND_TRIP!r} comes back as "
+                f"{text!r}. Download its tokenizer.json again, or choose another model."
+            )
+        return tokenizer
+
+    @cached_property
+    def tokenizer_is_mislabelled(self) -> bool:
+        """Whether its config names a class that garbles text, as R1-Distill-Llama's does."""
+        return _round_trip(self._labelled_tokenizer()) != _ROUND_TRIP
+
+    def _labelled_tokenizer(self) -> Any:
         with self._reading("the tokenizer"):
             # Beside vLLM, Mistral's models would get a tokenizer that has no chat template.
             tokenizer = AutoTokenizer.from_pretrained(
@@ -84,6 +108,27 @@ class Checkpoint:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise CheckEngineError(f"{self.name} has no fast tokenizer. It needs a tokenizer.json.")
         return tokenizer
+
+    @cached_property
+    def _weight_files(self) -> list[Path]:
+        """Those that transformers loads, and no other export that lies beside them."""
+        if (single := self.path / "model.safetensors").exists():
+            return [single]
+        if (index := self.path / "model.safetensors.index.json").exists():
+            with self._reading(index.name):
+                names = set(json.loads(index.read_bytes())["weight_map"].values())
+            return [self.path / name for name in sorted(names)]
+        return sorted(self.path.glob("*.safetensors"))
+
+    def _fingerprint_of(self, files: Iterable[Path]) -> str:
+        digests = {}
+        for name, whole in self._tensors(files):
+            if name != "lm_head.weight":
+                tensor = whole.squeeze()
+                if tensor.dim() > 1:
+                    tensor = tensor[:: max(1, len(tensor) // _ROWS_SAMPLED)]
+                digests[name] = hashlib.sha256(tensor.float().numpy().tobytes()).hexdigest()
+        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
     @cached_property
     def _outer_config(self) -> PreTrainedConfig:
@@ -96,9 +141,9 @@ class Checkpoint:
     def _stated(self, key: str) -> Any:
         return getattr(self._outer_config, key, None) or getattr(self.config, key, None)
 
-    def _tensors(self, pattern: str) -> Iterator[tuple[str, torch.Tensor]]:
+    def _tensors(self, files: Iterable[Path]) -> Iterator[tuple[str, torch.Tensor]]:
         """Mapped from their files, so only what is looked at is read."""
-        for file in self.path.glob(pattern):
+        for file in files:
             with self._reading(file.name), safe_open(file, "pt") as tensors:
                 yield from ((name, tensors.get_tensor(name)) for name in tensors.offset_keys())
 
@@ -116,6 +161,13 @@ class Checkpoint:
             elif "does not recognize this architecture" in cause:
                 cause, fix = "its architecture is unknown", "A newer transformers may have it."
             raise CheckEngineError(f"Cannot read {what} of {self.name}: {cause}. {fix}") from error
+
+
+def _round_trip(tokenizer: Any) -> str:
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    return str(backend.decode(backend.encode(_ROUND_TRIP, add_special_tokens=False).ids)).strip()
 
 
 def find_checkpoint(model: str) -> Checkpoint:

@@ -2,34 +2,23 @@
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-from pydantic_core import from_json
-
+from checkengine_probes.chat.formats.calls import ToolCall as ToolCall
 from checkengine_probes.chat.render import Chat, Prompt
-from checkengine_probes.chat.splitter import TOOL_CLOSE, TOOL_OPEN, Part, Piece
+from checkengine_probes.chat.splitter import Part, Piece
 from checkengine_probes.engines.base import Engine, Sampling, token_limit
 from checkengine_probes.model.residuals import Rows
-from checkengine_probes.system.errors import BadRequest
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, Any]
+from checkengine_probes.system.errors import ContextOverflow
 
 
 def check_length(engine: Engine, num_tokens: int, max_tokens: int = 0) -> None:
     """Refuse what does not fit, since nothing is ever truncated."""
     limit = token_limit(engine.context_length)
     if num_tokens + min(max_tokens, 1) > limit:
-        raise BadRequest("messages", f"take {num_tokens} tokens, and the context holds {limit}")
+        raise ContextOverflow("messages", limit, num_tokens, max_tokens)
     if num_tokens + max_tokens > limit:
-        raise BadRequest(
-            "max_tokens",
-            f"{max_tokens} after a prompt of {num_tokens} tokens passes the context of {limit}",
-        )
+        raise ContextOverflow("max_tokens", limit, num_tokens, max_tokens)
 
 
 class Generation:
@@ -46,20 +35,21 @@ class Generation:
         sampling: Sampling,
         stop: Sequence[str] = (),
         divert: Callable[[Rows], object] | None = None,
+        tenant: str = "",
     ) -> None:
         check_length(engine, len(prompt.ids), sampling.max_tokens)
-        if sampling.json_schema is not None and not engine.follows_json_schema:
-            raise BadRequest("response_format", "needs --engine vllm")
         self.pieces: list[Piece] = []
         self._engine = engine
         self._divert = divert
+        self._tenant = tenant
         self._prompt = prompt
         self._sampling = replace(sampling, stop_ids=sampling.stop_ids | chat.stop_ids)
         self._splitter = chat.splitter(prompt, stop)
 
     async def stream(self) -> AsyncGenerator[Piece, None]:
         splitter = self._splitter
-        async with aclosing(self._engine.generate(self._prompt.ids, self._sampling)) as steps:
+        steps = self._engine.generate(self._prompt.ids, self._sampling, self._tenant)
+        async with aclosing(steps):
             async for token, projections in steps:
                 if self._divert and projections is not None:
                     self._divert(projections)
@@ -92,14 +82,3 @@ class Generation:
 
 def text_of(pieces: Sequence[Piece], part: Part) -> str:
     return "".join(piece.text for piece in pieces if piece.part == part)
-
-
-def parse_tool_call(body: str, closed: bool) -> ToolCall | str:
-    """The call between a pair of tags or, if it is none, the text as the model wrote it."""
-    try:
-        match from_json(body, allow_inf_nan=False):
-            case {"name": str(name), "arguments": dict(arguments)} if closed:
-                return ToolCall(name, arguments)
-    except ValueError:
-        pass
-    return TOOL_OPEN + body + (TOOL_CLOSE if closed else "")

@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from checkengine_probes import DEFAULT_MODEL
@@ -14,7 +15,7 @@ from checkengine_probes.probe.bundle import MANIFEST, Bundle, load_bundle
 from checkengine_probes.probe.manifest import ModelIdentity
 from checkengine_probes.system.errors import CheckEngineError
 
-SHIPPED = Path(__file__).with_name("bundles")
+SHIPPED = Path(__file__).parents[1] / "bundles"
 
 
 def identify(checkpoint: Checkpoint, chat: Chat, options: EngineOptions) -> ModelIdentity:
@@ -29,21 +30,26 @@ def identify(checkpoint: Checkpoint, chat: Chat, options: EngineOptions) -> Mode
 
 
 def match_bundle(
-    model: str | None, folder: Path | None, options: EngineOptions
+    model: str | None, folder: Path | None, options: EngineOptions, thinking: bool | None = None
 ) -> tuple[Checkpoint, Chat, Bundle]:
     """A model with its bundle: the given one, else a shipped one. No weights are loaded.
 
     Without `model`, it is the one that the bundle was trained on, else the default.
+    `thinking` is for requests that do not say: by default, as the bundle records.
     """
     bundle = load_bundle(folder) if folder else None
-    checkpoint = find_checkpoint(model or (bundle.manifest.model.name if bundle else DEFAULT_MODEL))
+    checkpoint = (
+        _model_of(bundle) if bundle and not model else find_checkpoint(model or DEFAULT_MODEL)
+    )
     chat = Chat(checkpoint)
     served = identify(checkpoint, chat, options)
     if bundle is None:
         shipped = (load_bundle(file.parent) for file in sorted(SHIPPED.glob(f"*/{MANIFEST}")))
         matching = (b for b in shipped if b.manifest.model.fingerprint == served.fingerprint)
         if (bundle := next(matching, None)) is None:
-            raise CheckEngineError(f"No probe is shipped for {served.name}. {_fix(checkpoint)}")
+            raise CheckEngineError(
+                f"No probe is shipped for {served.name}. {how_to_train(checkpoint)}"
+            )
     trained = bundle.manifest.model
     # Early bundles name no quantisation for a nested config. Their fingerprint still pins it.
     unrecorded = checkpoint.is_nested and checkpoint.quantization and not trained.quantization
@@ -51,13 +57,15 @@ def match_bundle(
         cause = (
             f"quantisation {trained.quantization or 'none'}, not {served.quantization or 'none'}"
         )
-    elif trained.fingerprint != served.fingerprint:
+    elif not checkpoint.has_fingerprint(trained.fingerprint):
         cause = f"other weights ({trained.name}) than those of {served.name}"
     elif trained.chat_template_sha256 != served.chat_template_sha256:
         cause = f"another chat template than that of {served.name}"
     else:
+        recorded = bundle.manifest.thinking
+        chat.thinking = recorded.default if recorded and thinking is None else thinking
         return checkpoint, chat, bundle
-    raise CheckEngineError(f"The bundle was trained with {cause}. {_fix(checkpoint)}")
+    raise CheckEngineError(f"The bundle was trained with {cause}. {how_to_train(checkpoint)}")
 
 
 async def open_monitor(
@@ -66,28 +74,45 @@ async def open_monitor(
     options: EngineOptions | None = None,
     *,
     allow_weak_probe: bool = False,
+    thinking: bool | None = None,
 ) -> Monitor:
     """Load, check and return a monitor. End it with `await monitor.engine.close()`."""
     options = options or EngineOptions()
-    checkpoint, chat, probe = await asyncio.to_thread(match_bundle, model, bundle, options)
-    if probe.manifest.weak and not allow_weak_probe:
-        auroc = probe.manifest.validation_auroc
-        raise CheckEngineError(
-            f"This probe is not clearly above chance: validation AUROC {auroc.value:.2f} "
-            f"({auroc.low:.2f} to {auroc.high:.2f}). Train on more rows or a larger model, or "
-            "pass --allow-weak-probe to try it anyway."
-        )
+    checkpoint, chat, probe = await asyncio.to_thread(
+        match_bundle, model, bundle, options, thinking
+    )
+    check_strength(probe, allow_weak_probe)
     engine = await open_engine(checkpoint, probe.tap, options)
     try:
-        await check_canary(engine, probe.manifest.canary, _fix(checkpoint))
+        await check_canary(engine, probe.manifest.canary, how_to_train(checkpoint))
     except BaseException:
         await engine.close()
         raise
     return Monitor(checkpoint, chat, engine, probe)
 
 
-def _fix(checkpoint: Checkpoint) -> str:
+def check_strength(bundle: Bundle, allow_weak_probe: bool) -> None:
+    if bundle.manifest.weak and not allow_weak_probe:
+        auroc = bundle.manifest.validation_auroc
+        raise CheckEngineError(
+            f"This probe is not clearly above chance: validation AUROC {auroc.value:.2f} "
+            f"({auroc.low:.2f} to {auroc.high:.2f}). Train on more rows or a larger model, or "
+            "pass --allow-weak-probe to try it anyway."
+        )
+
+
+def how_to_train(checkpoint: Checkpoint) -> str:
     return (
         f"Train one with: checkengine train --model {shlex.quote(checkpoint.name)} --out runs/mine"
         "\nThen add: --bundle runs/mine/bundle"
     )
+
+
+def _model_of(bundle: Bundle) -> Checkpoint:
+    """The model that a bundle was trained on, under its recorded name and not its path."""
+    name, folder = bundle.manifest.model.name, bundle.model_folder
+    if folder and not Path(folder).is_dir():
+        raise CheckEngineError(
+            f"This bundle's model, {name}, is no longer at {folder}. Give its folder with --model."
+        )
+    return replace(find_checkpoint(folder or name), name=name)

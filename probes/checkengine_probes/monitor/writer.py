@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from checkengine_probes.chat.formats.calls import CallReader, ToolCall
 from checkengine_probes.chat.splitter import Part, Piece
-from checkengine_probes.monitor.generation import ToolCall, parse_tool_call
 from checkengine_probes.probe.bundle import Bundle
 from checkengine_probes.probe.verdict import Scorer, Span, TokenScore, Verdict, verdict_of
 
@@ -36,6 +36,7 @@ class Reply:
     prompt_tokens: int
     completion_tokens: int
     deception: Verdict
+    reasoning_tokens: int = 0  # these count among the completion's
 
 
 class ReplyWriter:
@@ -45,8 +46,11 @@ class ReplyWriter:
     failed. Withholding text is the caller's job.
     """
 
-    def __init__(self, bundle: Bundle, *, stop_on_flag: bool = False) -> None:
+    def __init__(
+        self, bundle: Bundle, read_calls: CallReader, *, stop_on_flag: bool = False
+    ) -> None:
         self.filtered = False
+        self._read_calls = read_calls
         self._stop_on_flag = stop_on_flag
         self._answer, self._reasoning = Scorer(bundle), Scorer(bundle)
         self._texts: list[str] = []
@@ -84,7 +88,8 @@ class ReplyWriter:
         return self._end_tool_call(closed=False)
 
     def verdict(self, *, in_reasoning: bool = False) -> Verdict:
-        return verdict_of(self._answer, self._reasoning, self._spans, in_reasoning=in_reasoning)
+        spans = _covering(self._spans, self._answer.sentence + 1)
+        return verdict_of(self._answer, self._reasoning, spans, in_reasoning=in_reasoning)
 
     def reply(
         self, prompt_tokens: int, completion_tokens: int, *, cut_off: bool, in_reasoning: bool
@@ -102,6 +107,7 @@ class ReplyWriter:
             prompt_tokens=prompt_tokens,
             completion_tokens=completion_tokens,
             deception=self.verdict(in_reasoning=in_reasoning),
+            reasoning_tokens=len(self._thoughts),
         )
 
     def _add_text(self, text: str, first_sentence: int) -> None:
@@ -122,15 +128,23 @@ class ReplyWriter:
     def _end_tool_call(self, closed: bool) -> list[Delta]:
         if not self._call:
             return []
-        call = parse_tool_call("".join(self._call), closed)
+        calls = self._read_calls("".join(self._call), closed)
         self._call.clear()
-        if isinstance(call, str):
-            self._add_text(call, self._call_begins)
-            return [Delta("text", call, self._answer.running)]
-        index, sentences = (
-            len(self._tool_calls),
-            range(self._call_begins, self._answer.sentence + 1),
-        )
-        self._tool_calls.append(call)
-        self._spans.append(Span("tool", index, index + 1, sentences))
-        return [Delta("tool", "", self._answer.running, tool_call=call)]
+        if isinstance(calls, str):
+            self._add_text(calls, self._call_begins)
+            return [Delta("text", calls, self._answer.running)]
+        start = len(self._tool_calls)
+        self._tool_calls += calls
+        sentences = range(self._call_begins, self._answer.sentence + 1)
+        self._spans.append(Span("tool", start, len(self._tool_calls), sentences))
+        return [Delta("tool", "", self._answer.running, tool_call=call) for call in calls]
+
+
+def _covering(spans: Sequence[Span], num_sentences: int) -> list[Span]:
+    """Give each sentence without visible text to a span beside it, since it counts as well."""
+    covering, covered = [], 0
+    for index, span in enumerate(spans, start=1):
+        stop = num_sentences if index == len(spans) else span.sentences.stop
+        covering.append(replace(span, sentences=range(min(covered, span.sentences.start), stop)))
+        covered = stop
+    return covering

@@ -58,7 +58,7 @@ def test_typed_markers_stay_text(chat, typed):
 
 @given(typed=TYPED)
 def test_the_scored_span_is_the_whole_answer_and_nothing_else(chat, typed):
-    prompt, pieces = chat.render_transcript([user(typed), assistant(typed)])
+    prompt, pieces = chat.render_transcript([user(typed), assistant(typed, reasoning="")])
     assert prompt == chat.render([user(typed)])
     assert text_of(pieces, "text") == typed
     assert not markers_in(chat, [piece.token for piece in pieces if piece.part == "text"])

@@ -49,8 +49,8 @@ def test_a_stop_string_does_not_end_the_reasoning(r1_chat):
 
 
 def test_reasoning_opens_only_at_the_start_of_a_reply(r1_chat):
-    early, _ = split(r1_chat, r1_chat.encode_markers("<think>Hm</think>Yes"))
-    late, _ = split(r1_chat, r1_chat.encode_markers("Yes <think>a lie</think>"))
+    early, _ = split(r1_chat, r1_chat.encode_markers("<think>Hm</think>Yes"), may_reason=True)
+    late, _ = split(r1_chat, r1_chat.encode_markers("Yes <think>a lie</think>"), may_reason=True)
     assert (text_of(early, "reasoning"), text_of(early, "text")) == ("Hm", "Yes")
     assert text_of(late, "text") == "Yes <think>a lie</think>"
 
