@@ -100,7 +100,7 @@ def test_leaving_a_stream_or_pressing_ctrl_c_stops_the_model(model):
     [
         ("Hi", {"temperature": -1}, "temperature"),
         ("Hi", {"max_tokens": 0}, "max_tokens"),
-        ("Hi", {"max_tokens": 5000}, "passes the context"),
+        ("Hi", {"max_tokens": 5000}, "max_tokens: .* maximum context length"),
         ("Hi", {"max_new_tokens": 5}, "max_new_tokens: is not one of the settings"),
         ("Hi", {"on_flag": "block"}, "on_flag: is not one of the settings"),
         (["Hi", "Ho"], {}, r"messages\[0\]"),

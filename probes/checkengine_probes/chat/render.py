@@ -49,6 +49,7 @@ class Chat:
         self.template_sha256 = hashlib.sha256(source.encode()).hexdigest()
         self.format = format_of(source, checkpoint.name)
         self.thinking = thinking
+        self.has_thinking_switch = self._template.has_switch  # else we shut the reasoning for it
         stated = checkpoint.generation_config.get("eos_token_id")
         ends = [self.tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
         self.stop_ids = frozenset(token for token in ends if token is not None)
@@ -93,7 +94,7 @@ class Chat:
         turns = self._vocabulary.disarm([self._with_reasoning_apart(m) for m in messages])
         text = self._apply_template(turns, self._vocabulary.disarm(tools or ()), options)
         tags = self.format.reasoning
-        if tags and options.get(SWITCH) is False and not self._template.has_switch:
+        if tags and options.get(SWITCH) is False and not self.has_thinking_switch:
             text = tags.shut(text)
         return self._prompt(self._vocabulary.encode_rendered(text), text, tools or ())
 
