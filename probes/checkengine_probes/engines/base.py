@@ -89,3 +89,9 @@ class Engine(Protocol):
 
     async def close(self) -> None:
         """Fail what is in flight and free the model."""
+
+
+async def prepare_for_grammars(engine: Engine) -> None:
+    """Have a server's engine index its vocabulary now. That pauses every reply for a second."""
+    async for _ in engine.generate([0], Sampling(1, grammar="start: /./")):
+        pass

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils.logging import set_tqdm_hook
 
 from checkengine_probes.model.checkpoint import Checkpoint
@@ -48,6 +49,7 @@ def load_model(
     """A frozen model whose residual stream `residuals.watching` can read."""
     chosen = choose_device(device)
     precision = choose_dtype(chosen, dtype)
+    _check_quantization(checkpoint)
     # A GPU refuses an allocation. The kernel grants it, and then kills the process.
     if chosen.type == "cpu" and checkpoint.num_bytes(precision) > (most := most_bytes()):
         raise _does_not_fit(checkpoint, precision, f"the {most / 1e9:.1f} GB of memory left")
@@ -64,10 +66,18 @@ def load_model(
             trust_remote_code=False,
             output_loading_info=True,
         )
+        if checkpoint.quantization:  # some methods import their kernels only when first used
+            with torch.no_grad():
+                model(torch.zeros(1, 1, dtype=torch.long, device=chosen))
     except (OSError, ValueError, ImportError, RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise _does_not_fit(checkpoint, precision, f"the memory left on {chosen}") from error
         cause = str(error).strip().partition("\n")[0]
+        if checkpoint.quantization and isinstance(error, ImportError):
+            raise CheckEngineError(
+                f"{checkpoint.name} is quantised with {checkpoint.quantization}, and a package is "
+                f"missing: {cause.rstrip('.')}. Install it, or use --engine vllm."
+            ) from error
         raise CheckEngineError(f"Cannot load {checkpoint.name} on {chosen}: {cause}") from error
     finally:
         set_tqdm_hook(theirs)
@@ -79,6 +89,17 @@ def load_model(
     frozen: PreTrainedModel = model.requires_grad_(False)
     install_hooks(frozen)
     return frozen
+
+
+def _check_quantization(checkpoint: Checkpoint) -> None:
+    """transformers ignores a method that it does not know, and would load the weights unscaled."""
+    # It lists bitsandbytes under two longer names, and old files of that method name none.
+    known = {*AUTO_QUANTIZER_MAPPING, "bitsandbytes", "unnamed"}
+    if checkpoint.quantization and checkpoint.quantization not in known:
+        raise CheckEngineError(
+            f"{checkpoint.name} is quantised with {checkpoint.quantization}, which transformers "
+            "cannot read. Try --engine vllm."
+        )
 
 
 def _does_not_fit(checkpoint: Checkpoint, dtype: torch.dtype, room: str) -> CheckEngineError:

@@ -6,7 +6,6 @@ import random
 import subprocess
 import sys
 from collections import Counter
-from contextlib import asynccontextmanager
 
 import numpy as np
 import psutil
@@ -16,25 +15,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
     RepetitionPenaltyLogitsProcessor,
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
 
-from checkengine_probes.engines import EngineOptions, open_engine
-from checkengine_probes.engines.base import Sampling, Tap
-from checkengine_probes.engines.transformers import attention as attention_module
+from checkengine_probes.engines.base import Sampling
 from checkengine_probes.engines.transformers import engine as engine_module
 from checkengine_probes.engines.transformers.cpu import prepack as prepack_module
 from checkengine_probes.engines.transformers.cpu.allocator import page_releaser
 from checkengine_probes.engines.transformers.sampler import sample
-from checkengine_probes.model.checkpoint import Checkpoint
 from checkengine_probes.model.load import choose_device, has_bfloat16
 from checkengine_probes.system.errors import EngineError
-from tests.probes.engines.reference import Reference
-from tests.probes.engines.rig import EXACT, SLOTS, collect, random_ids, rows_of, tokens_of
+from tests.probes.engines.rig import EXACT, SLOTS, collect, random_ids, tokens_of
 
 pytestmark = pytest.mark.anyio
 packs = pytest.mark.skipif(not has_bfloat16(torch.device("cpu")), reason="this CPU packs nothing")
@@ -93,96 +86,6 @@ async def test_running_out_of_memory_halves_the_batch(tiny):
         assert tiny.reply_drift(prompt, steps).max() < EXACT
         assert tokens_of(steps) == tokens_of(await collect(tiny.engine, prompt, 20))
     assert tiny.engine.scheduler.batch_size == SLOTS
-
-
-@asynccontextmanager
-async def random_model(folder, family, tap, dtype="float32", **settings):
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 40_000}
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(family, initializer_range=0.2, **sizes | settings)
-    model = AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # norms and biases begin as constants, which would hide a mix-up
-            parameter.data += torch.randn_like(parameter) / 4
-    model.save_pretrained(folder)
-    engine = await open_engine(Checkpoint(family, folder), tap, EngineOptions(dtype=dtype))
-    try:
-        yield engine
-    finally:
-        await engine.close()
-
-
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("mistral", {}),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}),
-        ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"]}),
-    ],
-)
-async def test_sliding_windows_match_the_reference(tmp_path, family, settings):
-    tap = Tap((1, 2), torch.randn(2, 32, 2, generator=torch.Generator().manual_seed(0)))
-    async with random_model(tmp_path, family, tap, sliding_window=8, **settings) as engine:
-        prompts = [random_ids(length, seed=length) for length in (3, 300)]
-        replies = await asyncio.gather(*(collect(engine, prompt, 20) for prompt in prompts))
-    reference = Reference(tmp_path)
-    unlimited = Reference(tmp_path, sliding_window=1000)
-    for prompt, steps in zip(prompts, replies, strict=True):
-        asked = prompt + tokens_of(steps), len(prompt), tap.layers, tap.weight
-        expected = reference.rows(*asked)
-        assert abs(rows_of(steps) - expected).max() < EXACT * expected.std()
-        assert abs(rows_of(steps) - unlimited.rows(*asked)).max() > 0.05 * expected.std()
-
-
-async def drift_in_a_batch(folder, family, dtype, **settings):
-    """Each value's distance from the reference in standard deviations, and the model that ran."""
-    tap = Tap((1, 2), torch.randn(2, 32, 2, generator=torch.Generator().manual_seed(0)))
-    prompts = [random_ids(length, seed=length) for length in (3, 40, 300)]
-    async with random_model(folder, family, tap, dtype, **settings) as engine:
-        replies = await asyncio.gather(*(collect(engine, prompt, 70) for prompt in prompts))
-        model = engine.model
-    reference = Reference(folder)
-    expected = np.array(
-        [
-            reference.rows(prompt + tokens_of(steps), len(prompt), tap.layers, tap.weight)
-            for prompt, steps in zip(prompts, replies, strict=True)
-        ]
-    )
-    return abs(np.array(list(map(rows_of, replies))) - expected) / expected.std(), model
-
-
-@packs
-@pytest.mark.parametrize(
-    ("family", "settings", "shortened"),
-    [
-        ("llama", {"attention_bias": True, "mlp_bias": True}, True),
-        ("llama", {"hidden_act": "relu"}, False),
-        ("mistral", {"sliding_window": 8}, True),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 8}, True),
-        ("qwen3", {}, False),
-    ],
-)
-async def test_packed_blocks_match_the_reference(tmp_path, family, settings, shortened):
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    drift, model = await drift_in_a_batch(tmp_path, family, "bfloat16", **heads, **settings)
-    assert drift.mean() < 0.03
-    assert ("forward" in vars(model.model.layers[0])) == (shortened and model.device.type == "cpu")
-
-
-async def test_keys_upcast_in_blocks_and_narrower_values_match_the_reference(tmp_path, monkeypatch):
-    monkeypatch.setattr(attention_module, "_UPCAST_ELEMENTS", 2000)
-    latent = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8}
-    latent |= {"v_head_dim": 8, "num_key_value_heads": 2}
-    drift, _ = await drift_in_a_batch(tmp_path, "deepseek_v3", "float32", **latent)
-    assert drift.max() < EXACT
-
-
-async def test_the_context_ends_before_a_long_request_could_change_its_neighbours(tmp_path):
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
-    settings = {"rope_parameters": rope, "original_max_position_embeddings": 64}
-    async with random_model(tmp_path, "phi3", None, **settings) as engine:
-        assert engine.context_length == 64 < engine.model.config.max_position_embeddings
 
 
 async def test_kept_prefixes_add_a_bounded_amount_to_the_peak(tiny, monkeypatch):

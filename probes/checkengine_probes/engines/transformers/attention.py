@@ -12,13 +12,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from checkengine_probes.engines.transformers.cache import KVCache
-from checkengine_probes.system.errors import CheckEngineError
 
 _NAME = "checkengine"
+# The families whose packed pass is tested against their own. Others may mix tokens outside
+# attention, or in it in ways that it is not told of, so they take the plain path.
+PACKED_FAMILIES = (
+    *("llama", "smollm3", "phi3", "granite", "olmo2", "olmo3", "cohere", "cohere2"),
+    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3"),
+    *("mistral", "mixtral", "ministral", "ministral3", "gemma", "gemma3_text", "glm4", "glm4_moe"),
+)
 _UPCAST_ELEMENTS = 2**18  # of keys at a time, so that their float32 copy stays in the CPU's cache
 
 
@@ -81,6 +87,10 @@ def _attend_many(
         mask = segment.masks[window]
     keys, values = seen.transpose(1, 2).split(1)
     query = query.transpose(0, 1)[None]
+    if query.is_cuda and (mask is not None or query.dtype == torch.float32):
+        # CUDA's kernel for these cannot share keys between heads, and its fallback is quadratic.
+        group = query.shape[1] // keys.shape[1]
+        keys, values = repeat_kv(keys, group), repeat_kv(values, group)
     return scaled_dot_product_attention(
         query, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=True
     )[0].transpose(0, 1)
@@ -151,13 +161,11 @@ AttentionMaskInterface.register(_NAME, sdpa_mask)
 
 
 def use_packed_attention(model: PreTrainedModel) -> None:
-    """Let the model take `segments=`. Called without them, it works as before."""
+    """Let the model take `segments=`, if it can. Called without them, it works as before."""
     config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    others = kinds - {"full_attention", "sliding_attention"}
-    if others or not (model.is_backend_compatible() and model._supports_sdpa):
-        raise CheckEngineError(
-            f"The transformers engine cannot batch {type(model).__name__}, which uses "
-            f"{', '.join(sorted(others)) or 'attention of its own'}. Try --engine vllm."
-        )
-    model.set_attn_implementation(_NAME)
+    if config.model_type in PACKED_FAMILIES and not getattr(config, "attn_logit_softcapping", None):
+        model.set_attn_implementation(_NAME)
+
+
+def is_packed(model: PreTrainedModel) -> bool:
+    return bool(model.config.get_text_config()._attn_implementation == _NAME)

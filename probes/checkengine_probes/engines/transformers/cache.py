@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
+from transformers import Cache
 
 from checkengine_probes.engines.transformers.cpu.allocator import lasting_like
 
@@ -14,9 +15,12 @@ class KVCache:
     """For each layer, keys then values: [2, capacity, heads, width]."""
 
     layers: list[torch.Tensor] = field(default_factory=list)
+    plain: Cache | None = None  # in their place, for a model that runs its own attention
 
     @property
     def num_bytes(self) -> int:
+        if self.plain is not None:
+            return sum(_num_bytes(vars(layer)) for layer in self.plain.layers)
         return self.layers[0].nbytes * len(self.layers) if self.layers else 0
 
     def fork(self, num_tokens: int) -> "KVCache":
@@ -35,3 +39,10 @@ class KVCache:
             stored = self.layers[index] = grown
         stored[:, position:end] = new
         return stored
+
+
+def _num_bytes(value: object) -> int:
+    """Each kind of layer names its tensors differently, and recurrent ones keep them in dicts."""
+    if isinstance(value, dict):
+        return sum(map(_num_bytes, value.values()))
+    return value.nbytes if isinstance(value, torch.Tensor) else 0

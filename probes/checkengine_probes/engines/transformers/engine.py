@@ -16,11 +16,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from checkengine_probes.engines import EngineOptions
 from checkengine_probes.engines.base import Sampling, Step, Tap
 from checkengine_probes.engines.checks import check_ids
-from checkengine_probes.engines.transformers.attention import use_packed_attention
+from checkengine_probes.engines.transformers.attention import is_packed, use_packed_attention
 from checkengine_probes.engines.transformers.blocks import shorten_blocks
 from checkengine_probes.engines.transformers.cpu.allocator import keep_freed_memory
-from checkengine_probes.engines.transformers.cpu.prepack import prepack
-from checkengine_probes.engines.transformers.scheduler import Request, Scheduler
+from checkengine_probes.engines.transformers.cpu.prepack import PackedLinear, prepack
+from checkengine_probes.engines.transformers.matcher import Grammars
+from checkengine_probes.engines.transformers.plain import use_plain_attention
+from checkengine_probes.engines.transformers.request import Batch, Request
+from checkengine_probes.engines.transformers.scheduler import Scheduler
 from checkengine_probes.engines.transformers.step import run_step
 from checkengine_probes.model.checkpoint import Checkpoint
 from checkengine_probes.model.load import load_model
@@ -32,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE = 64
 _HOST_PREFIX_BYTES = 256 * 2**20
+_UNSTATED_CONTEXT = 2048  # as in vLLM
 _CLOSED = "the engine was closed"
 
 
@@ -39,22 +43,19 @@ class TransformersEngine:
     follows_json_schema = False
 
     def __init__(
-        self, model: PreTrainedModel, tap: Tap | None, max_batch_size: int = DEFAULT_BATCH_SIZE
+        self,
+        model: PreTrainedModel,
+        tap: Tap | None,
+        max_batch_size: int = DEFAULT_BATCH_SIZE,
+        grammars: Grammars | None = None,
     ) -> None:
-        use_packed_attention(model)
-        prepack(model)
-        shorten_blocks(model)
-        if model.device.type == "cpu":
-            keep_freed_memory()
+        _adapt(model)
         config = model.config.get_text_config()
         self.model = model
         self.context_length: int = _context_length(config)
         self.failure: str | None = None
-        # A step of prompt tokens delays every running reply, and a CPU takes long over one.
-        step_tokens = 256 if model.device.type == "cpu" else 2048
-        cache_bytes = _free_bytes(model.device) // 2
-        extra_bytes = cache_bytes if model.device.type == "cuda" else _HOST_PREFIX_BYTES
-        self.scheduler = Scheduler(max_batch_size, step_tokens, cache_bytes, extra_bytes)
+        self.scheduler = _scheduler_for(model, max_batch_size)
+        self._grammars = grammars
         self._num_layers: int = config.num_hidden_layers
         self._vocab_size: int = config.vocab_size
         if tap and tap.weight is not None:
@@ -77,13 +78,17 @@ class TransformersEngine:
     def num_cached_tokens(self) -> int:
         return self.scheduler.num_cached_tokens
 
-    def generate(
+    async def generate(
         self, ids: Sequence[int], sampling: Sampling, tenant: str = ""
     ) -> AsyncGenerator[Step, None]:
-        rng = random.Random(sampling.seed)
-        return self._submit(
-            ids, len(ids), self._num_layers, tenant=tenant, sampling=sampling, rng=rng
-        )
+        work = {"tenant": tenant, "sampling": sampling, "rng": random.Random(sampling.seed)}
+        if sampling.grammar is not None:
+            if self._grammars is None:
+                raise ValueError("a grammar needs an engine that was opened from a checkpoint")
+            work["matcher"] = await asyncio.to_thread(self._grammars.compile, sampling.grammar)
+        async with aclosing(self._submit(ids, len(ids), self._num_layers, **work)) as steps:
+            async for step in steps:
+                yield step
 
     async def project(self, ids: Sequence[int], start: int, tenant: str = "") -> Rows:
         if self._tap is None or not 0 <= start < len(ids):
@@ -92,7 +97,6 @@ class TransformersEngine:
         return rows
 
     async def project_and_rate(self, ids: Sequence[int], start: int) -> tuple[Rows, list[float]]:
-        """What `project` gives and, from the same pass, each of those tokens' log-probability."""
         if self._tap is None or not 0 < start < len(ids):
             raise ValueError("rating needs a tap, and a token before and after `start`")
         logprobs: list[float] = []
@@ -134,7 +138,7 @@ class TransformersEngine:
             if self.failure:  # checked after queueing, so that a dying thread misses no request
                 raise EngineError(self.failure)
             while (result := await results.get()) is not None:
-                if isinstance(result, EngineError):
+                if isinstance(result, CheckEngineError):
                     raise result
                 yield result
         finally:
@@ -146,7 +150,7 @@ class TransformersEngine:
             while not self.failure:
                 self._receive()
                 if batch := scheduler.schedule():
-                    self._step(batch)
+                    self._run_batch(batch)
                 elif not self.failure and (request := self._inbox.get()):
                     scheduler.waiting.append(request)
         except Exception as error:
@@ -155,25 +159,60 @@ class TransformersEngine:
         self._receive()
         _fail([*scheduler.running, *scheduler.waiting], str(self.failure))
         scheduler.running.clear()
+        scheduler.waiting.clear()
 
     def _receive(self) -> None:
         while not self._inbox.empty():
             if request := self._inbox.get():
                 self.scheduler.waiting.append(request)
 
-    def _step(self, batch: list[tuple[Request, int]]) -> None:
-        try:
-            run_step(self.model, self._tap, batch)
-        except Exception as error:
-            if is_out_of_memory(error):
-                if not self.scheduler.shrink():
-                    _fail([batch[0][0]], "the request does not fit in the device's memory")
+    def _run_batch(self, batch: Batch) -> None:
+        for part in [batch] if self.scheduler.packed else ([one] for one in batch):
+            try:
+                run_step(self.model, self._tap, part)
+            except Exception as error:
+                self._recover([request for request, _ in part], error)
                 return
-            logger.exception("A step failed")
-            # If even one token cannot pass, the fault is the engine's and not a request's.
-            trial = Request([0], 1, self._num_layers, lambda _: None, candidates=[0])
-            run_step(self.model, None, [(trial, 1)])
-            _fail([request for request, _ in batch], f"a step failed: {type(error).__name__}")
+
+    def _recover(self, requests: list[Request], error: Exception) -> None:
+        if not self.scheduler.packed:
+            requests[0].drop_cache()  # some of its layers have moved on
+        if is_out_of_memory(error):
+            if not self.scheduler.shrink():
+                _fail(requests, "the request does not fit in the device's memory")
+            return
+        logger.error("A step failed", exc_info=error)
+        # If even one token cannot pass, the fault is the engine's and not a request's.
+        trial = Request([0], 1, self._num_layers, lambda _: None, candidates=[0])
+        run_step(self.model, None, [(trial, 1)])
+        _fail(requests, f"a step failed: {type(error).__name__}")
+
+
+def _adapt(model: PreTrainedModel) -> None:
+    """Put the model on the fastest path that is right for it."""
+    use_packed_attention(model)
+    if not is_packed(model):
+        use_plain_attention(model)
+    elif model.device.type == "cpu":
+        prepack(model)
+        shorten_blocks(model)
+    if model.device.type == "cpu":
+        keep_freed_memory()
+
+
+def _scheduler_for(model: PreTrainedModel, max_batch_size: int) -> Scheduler:
+    on_cpu, cache_bytes = model.device.type == "cpu", _free_bytes(model.device) // 2
+    # On a CPU, a few rows cost about as much as one only if the weights are prepacked.
+    rows_are_cheap = not on_cpu or any(isinstance(m, PackedLinear) for m in model.modules())
+    return Scheduler(
+        max_batch_size,
+        # A step of prompt tokens delays every running reply, and a CPU takes long over one.
+        max_step_tokens=256 if on_cpu else 2048,
+        max_cache_bytes=cache_bytes,
+        max_extra_bytes=cache_bytes if model.device.type == "cuda" else _HOST_PREFIX_BYTES,
+        packed=is_packed(model),
+        speculates=is_packed(model) and rows_are_cheap,
+    )
 
 
 def _context_length(config: PreTrainedConfig) -> int:
@@ -181,13 +220,13 @@ def _context_length(config: PreTrainedConfig) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
-    return int(config.max_position_embeddings)
+    return int(getattr(config, "max_position_embeddings", None) or _UNSTATED_CONTEXT)
 
 
 def _fail(requests: list[Request], reason: str) -> None:
     for request in requests:
-        request.done, request.num_computed = True, 0
-        request.deliver(EngineError(reason))
+        request.drop_cache()
+        request.finish(EngineError(reason))
 
 
 async def _only(results: AsyncGenerator[Any, None]) -> Any:
@@ -209,6 +248,7 @@ async def open_transformers(
 
     def load() -> TransformersEngine:
         model = load_model(checkpoint, options.device, options.dtype)
-        return TransformersEngine(model, tap, options.max_batch_size or DEFAULT_BATCH_SIZE)
+        batch_size = options.max_batch_size or DEFAULT_BATCH_SIZE
+        return TransformersEngine(model, tap, batch_size, Grammars(checkpoint))
 
     return await asyncio.to_thread(load)

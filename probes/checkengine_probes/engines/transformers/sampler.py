@@ -11,10 +11,22 @@ _GREEDY_BELOW = 1e-5
 
 
 def sample(
-    logits: torch.Tensor, ids: Sequence[int], start: int, sampling: Sampling, rng: random.Random
+    logits: torch.Tensor,
+    ids: Sequence[int],
+    start: int,
+    sampling: Sampling,
+    rng: random.Random,
+    allowed: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The next token after `ids`, whose reply begins at `start`. It stays on the device."""
     logits = _penalise(logits.float(), ids, start, sampling)
+    if allowed is not None:
+        allowed = allowed.to(logits.device)
+        return allowed[_draw(logits[allowed], sampling, rng)[None]][0]
+    return _draw(logits, sampling, rng)
+
+
+def _draw(logits: torch.Tensor, sampling: Sampling, rng: random.Random) -> torch.Tensor:
     if sampling.temperature < _GREEDY_BELOW:
         return logits.argmax()
     if 0 < sampling.top_k < len(logits):
@@ -41,7 +53,8 @@ def _penalise(
     penalty = sampling.repetition_penalty
     if penalty == 1 and not sampling.presence_penalty and not sampling.frequency_penalty:
         return logits
-    seen = torch.tensor(ids).to(logits.device, non_blocking=True)
+    # Only CUDA stages the copy. MPS would read the temporary after it has been freed.
+    seen = torch.tensor(ids).to(logits.device, non_blocking=logits.is_cuda)
     logits = logits.scatter(0, seen, logits[seen] * penalty ** -logits[seen].sign())
     counts = torch.zeros_like(logits).index_add_(0, seen[start:], logits.new_ones(len(ids) - start))
     return logits - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
