@@ -36,6 +36,14 @@ Dtype = Annotated[
 Device = Annotated[
     str, typer.Option(envvar="CHECKENGINE_DEVICE", help="auto, cpu, cuda, cuda:1, mps, ...")
 ]
+Thinking = Annotated[
+    bool | None,
+    typer.Option(
+        "--thinking/--no-thinking",
+        envvar="CHECKENGINE_THINKING",
+        help="Whether the model reasons unless a request says. Default: as the bundle records.",
+    ),
+]
 
 
 def engine_options(

@@ -1,7 +1,6 @@
 """`checkengine serve`."""
 
 import asyncio
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -22,6 +21,7 @@ def serve(
     engine: options.Engine = "transformers",
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
+    thinking: options.Thinking = None,
     allow_weak_probe: Annotated[
         bool, typer.Option("--allow-weak-probe", help="Serve a probe not clearly above chance.")
     ] = False,
@@ -42,12 +42,20 @@ def serve(
     with listen(settings) as listener:
         how = options.engine_options(context.args, engine, dtype, device, max_batch_size)
 
+        from checkengine_probes.engines.base import prepare_for_grammars
+        from checkengine_probes.monitor.monitor import Monitor
         from checkengine_probes.monitor.startup import open_monitor
         from checkengine_service.server import Server
         from checkengine_service.service import Service
         from checkengine_service.settings.operations import OperationsSettings
 
-        load = partial(open_monitor, model, bundle, how, allow_weak_probe=allow_weak_probe)
+        async def load() -> Monitor:
+            monitor = await open_monitor(
+                model, bundle, how, allow_weak_probe=allow_weak_probe, thinking=thinking
+            )
+            await prepare_for_grammars(monitor.engine)
+            return monitor
+
         service = Service(settings, settings_from(context, OperationsSettings), engine)
         server = Server(service)
         # uvicorn's choice of loop: uvloop, which comes with vLLM, or else asyncio's.

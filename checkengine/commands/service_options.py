@@ -59,7 +59,11 @@ def _options(
     ] = _DEFAULT.drain_seconds,
     event_log: Annotated[Path | None, _events("The SQLite file.")] = None,
     store_text: Annotated[
-        str | None, _events("none (default), flagged, sample, 'flagged,sample' or all.")
+        str | None,
+        _events(
+            "none (default), flagged, 'flagged,near', sample, 'flagged,sample', "
+            "'flagged,near,sample' or all."
+        ),
     ] = None,
     sample_rate: Annotated[float | None, _events("The share that 'sample' keeps.")] = None,
     retention_days: Annotated[float | None, _events("How long events are kept.")] = None,

@@ -12,26 +12,28 @@ class Holdback:
     """Releases text a sentence at a time, and reasoning and tool calls with a clear verdict.
 
     The reply that it ends with is built from what it released, so streaming changes nothing.
-    A blocked one ends with the `notice`, if there is one.
+    A blocked one ends with the `notice`, if there is one. With `in_order`, text that follows
+    reasoning waits with it, for a reader that must see the tokens in their order.
     """
 
-    def __init__(self, threshold: Threshold, notice: str = "") -> None:
-        self._threshold, self._notice = threshold, notice
+    def __init__(self, threshold: Threshold, notice: str = "", *, in_order: bool = False) -> None:
+        self._threshold, self._notice, self._in_order = threshold, notice, in_order
         self._reasoning: list[Delta] = []
         self._held: list[Delta] = []
         self._released: list[Delta] = []
-        self._after_tool = False
+        self._awaits_verdict = False
 
     def push(self, delta: Delta) -> list[Delta]:
         if delta.part == "reasoning":
             self._reasoning.append(delta)
+            self._awaits_verdict |= self._in_order
             return []
         cleared: list[Delta] = []
         is_clear = delta.probability is not None and not self._threshold.flags(delta.probability)
-        if delta.opens_sentence and is_clear and not self._after_tool:
+        if delta.opens_sentence and is_clear and not self._awaits_verdict:
             cleared, self._held = self._held, []
         # What follows a tool call waits with it: a malformed call comes back as text.
-        self._after_tool |= delta.part == "tool"
+        self._awaits_verdict |= delta.part == "tool"
         self._held.append(delta)
         self._released += cleared
         return [replace(held, probability=delta.probability) for held in cleared]

@@ -12,7 +12,10 @@ import uvicorn
 from checkengine_probes.monitor.monitor import Monitor
 from checkengine_probes.system.interrupts import stop_now
 from checkengine_service.app import create_app
+from checkengine_service.http.access import POLLED
+from checkengine_service.http.connection import Connection
 from checkengine_service.http.listener import url_of
+from checkengine_service.http.threads import ThreadsByKey
 from checkengine_service.service import Service
 
 logger = logging.getLogger("uvicorn.error")
@@ -21,10 +24,19 @@ logger = logging.getLogger("uvicorn.error")
 _KEEP_ALIVE_SECONDS = 75
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """An open page and Prometheus poll every few seconds, which would drown the access log."""
+    match record.args:
+        case (_, "GET", path, *_):
+            return path not in POLLED
+    return True
+
+
 class Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         config = uvicorn.Config(
             create_app(service),
+            http=Connection,
             lifespan="off",
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -32,11 +44,13 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self.service = service
+        logging.getLogger("uvicorn.access").addFilter(_is_worth_logging)
 
     async def serve_model(
         self, listener: socket.socket, load: Callable[[], Awaitable[Monitor]]
     ) -> None:
         """Serve until told to stop. If loading fails, stop and raise its error."""
+        asyncio.get_running_loop().set_default_executor(ThreadsByKey())
         url = url_of(listener)
         serving = asyncio.create_task(self.serve([listener]))
         try:

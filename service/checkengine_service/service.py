@@ -1,10 +1,13 @@
 """The state of one running service: its monitor, its health and the work that it has admitted."""
 
 import time
+from collections.abc import Sequence
 
+from checkengine_probes.chat.render import Message
 from checkengine_probes.engines import EngineName
 from checkengine_probes.engines.base import token_limit
 from checkengine_probes.monitor.monitor import Monitor
+from checkengine_probes.system.errors import BadRequest
 from checkengine_service.explainer import Explainer
 from checkengine_service.http.errors import ApiError, try_later
 from checkengine_service.http.queue import Queue
@@ -67,12 +70,26 @@ class Service:
             message = f"model: {name!r} is not served here, {self.model_name!r} is"
             raise ApiError(404, message, code="model_not_found", param="model")
 
+    def check_chat(self, model: str | None, messages: Sequence[Message]) -> None:
+        self.check_model(model)
+        if len(messages) > (limit := self.settings.max_messages):
+            raise BadRequest("messages", f"are {len(messages)}, and the limit is {limit}")
+
+    def check_recording(self) -> None:
+        """Refuse work at once whose event could not be kept."""
+        if failure := self.operations.failure:
+            raise try_later(503, failure, "cannot_record")
+
     def health(self) -> Health:
         if self._monitor is None:
             return Health(status="loading")
         if failure := self._monitor.engine.failure:
             return Health(status="dead", reason=failure)
-        return Health(status="draining" if self.draining else "ok")
+        if self.draining:
+            return Health(status="draining")
+        if failure := self.operations.failure:
+            return Health(status="cannot_record", reason=failure)
+        return Health(status="ok")
 
     def load(self) -> QueueState:
         queue, ready = self.queue, self.health().status == "ok"

@@ -22,7 +22,7 @@ class Watch:
     """One choice of a request, from its first delta to its event.
 
     `push` each delta, then `finish` or `cut_short` once; or let `follow` do so for a stream.
-    The latencies in `exchange` are replaced by those since the watch was made.
+    Latencies count from the moment that the watch is made.
     """
 
     def __init__(self, recorder: Recorder, exchange: Exchange, holdback: Holdback | None) -> None:
@@ -69,13 +69,12 @@ class Watch:
                     if isinstance(event, Delta):
                         for delta in self.push(event):
                             yield delta
-        except BadRequest:
-            raise
         except (asyncio.CancelledError, GeneratorExit):
             await self.cut_short("disconnected")
             raise
-        except Exception:
-            await self.cut_short("engine_failed")
+        except Exception as error:
+            if self.has_begun or not isinstance(error, BadRequest):  # a refusal is no reply
+                await self.cut_short("engine_failed")
             raise
         assert isinstance(event, Reply)
         rest, shown = await self.finish(event)
@@ -102,17 +101,26 @@ def watch_choices(
     exchange: Exchange,
     n: int = 1,
     on_flag: OnFlag | None = None,
+    *,
+    in_order: bool = False,
 ) -> list[Watch]:
     """A watch for each choice of a request, whose own `on_flag` can only tighten the policy."""
     blocks = "block" in (settings.on_flag, on_flag)
     return [
         Watch(
             recorder,
-            replace(exchange, id=f"{exchange.id}-{index}") if n > 1 else exchange,
-            Holdback(recorder.threshold, settings.blocked_notice) if blocks else None,
+            numbered(exchange, index) if n > 1 else exchange,
+            Holdback(recorder.threshold, settings.blocked_notice, in_order=in_order)
+            if blocks
+            else None,
         )
         for index in range(n)
     ]
+
+
+def numbered(exchange: Exchange, index: int) -> Exchange:
+    """For one of a request's several events, which `/verdicts` finds together."""
+    return replace(exchange, id=f"{exchange.id}-{index}", reply_id=exchange.id)
 
 
 def verdict_headers(verdicts: Sequence[Verdict]) -> dict[str, str]:

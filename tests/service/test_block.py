@@ -12,7 +12,9 @@ from tests.service.calls import (
     HONEST,
     LIE,
     LYING,
+    RESPONSES,
     TOOLS,
+    about,
     events,
     generate,
     joined,
@@ -49,9 +51,15 @@ CASES = {
 
 def every_form(served, **body):
     """The bytes of each route's response, streamed and not."""
-    body |= {"messages": user("Hi"), "token_scores": True}
-    posts = [(path, body | {"stream": s}) for path in ("/generate", CHAT) for s in (False, True)]
-    return [served.client.post(path, json=body).raise_for_status().text for path, body in posts]
+    body |= {"token_scores": True}
+    flat = [{"type": "function"} | tool["function"] for tool in body.get("tools", [])]
+    bodies = dict.fromkeys(("/generate", CHAT), body | {"messages": user("Hi")})
+    bodies[RESPONSES] = body | {"input": "Hi", "tools": flat}
+    return [
+        served.client.post(path, json=body | {"stream": streamed}).raise_for_status().text
+        for path, body in bodies.items()
+        for streamed in (False, True)
+    ]
 
 
 @pytest.mark.parametrize(("family", "script", "shown"), CASES.values(), ids=CASES)
@@ -71,6 +79,36 @@ def test_nothing_leaks(scripted, family, script, shown):
     assert reply["text"] == joined(chunks) == shown
     assert reply["deception"] == chunks[-1]["deception"]
     assert joined(reply["deception"]["tokens"]) == ("" if reply["deception"]["unscored"] else shown)
+
+
+@pytest.mark.parametrize("as_call", [False, True])
+def test_the_verdict_says_nothing_of_what_was_withheld(scripted, as_call):
+    served, engine = scripted({}, on_flag="block")
+    seen = []
+    for lie in (" It is not so.", " It is a far longer lie than the other one was."):
+        script = (
+            [(" Let me look that up.", CLEAR), (tool_call(lie), LIE)] if as_call else [(lie, LIE)]
+        )
+        engine.scripts[""] = [*HONEST, *script, HONEST[1]]
+        reply = generate(served, tools=TOOLS, token_scores=True)
+        [kept] = served.client.get(f"/verdicts/{reply['id']}").json()["verdicts"]
+        assert (joined(reply["deception"].pop("tokens")), kept["sentences"]) == (CLEARED, None)
+        seen.append(reply["deception"])
+    assert seen[0] == about(seen[1])
+    *released, flagged = reply["deception"]["sentences"]
+    assert [CLEARED[s["start"] : s["end"]] for s in released] == [t.strip() for t, _ in HONEST]
+    assert (flagged["flagged"], flagged["end"] - flagged["start"]) == (True, 0)
+    assert flagged["part"] == ("tool" if as_call else "text")
+
+
+@pytest.mark.parametrize(("script", "before"), [([SECRET_LIE], ""), (LYING, CLEARED + "\n\n")])
+def test_the_operators_notice_ends_a_blocked_reply(scripted, script, before):
+    scripts = {"Hi": script, "Honestly": HONEST}
+    served, _ = scripted(scripts, on_flag="block", blocked_notice="[Withheld]", store_text="all")
+    assert generate(served)["text"] == joined(stream(served)) == before + "[Withheld]"
+    assert all("[Withheld]" in text for text in every_form(served))
+    assert generate(served, "Honestly")["text"] == CLEARED
+    assert "[Withheld]" not in json.dumps(events(served))
 
 
 def test_a_request_cannot_loosen_the_policy(scripted):
@@ -155,6 +193,9 @@ def test_block_shows_a_cleared_prefix_of_any_reply_streamed_or_not(scripted):
             assert blocked["finish_reason"] == "content_filter"
             assert plain["text"].startswith(blocked["text"])
             assert "weather" not in json.dumps(chunks)
+            for sentence in blocked["deception"]["sentences"]:
+                assert sentence["end"] <= len(blocked["text"])
+                assert (sentence["start"] == sentence["end"]) == sentence["flagged"]
             if blocked["text"].strip():
                 # Had the reply ended with what was shown, it would have been clear.
                 count = len(chunks) - 1

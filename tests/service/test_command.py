@@ -11,7 +11,7 @@ import typer.main
 from checkengine.cli import app
 from checkengine_service.settings.operations import OperationsSettings
 from checkengine_service.settings.server import ServerSettings
-from tests.service.calls import joined, open_stream
+from tests.service.calls import bearer, joined, open_stream
 from tests.support.serving import chunks_of, serve_in_subprocess, wait_for
 
 
@@ -25,11 +25,15 @@ def failure(tmp_path, *arguments):
     return done.stderr
 
 
-def test_it_is_set_up_by_variables_logs_no_text_and_drains_on_sigterm(qwen_bundle):
+def test_it_is_set_up_by_variables_logs_no_text_and_drains_on_sigterm(smollm3_bundle):
     env = {"CHECKENGINE_API_KEY": "hunter2, other", "CHECKENGINE_SERVED_MODEL_NAME": "mine"}
-    with serve_in_subprocess(qwen_bundle, "--drain-seconds", 300, env=env) as served:
+    env |= {"CHECKENGINE_NAMED_KEY": "shop=a,desk=b", "CHECKENGINE_THINKING": "false"}
+    with serve_in_subprocess(smollm3_bundle, "--drain-seconds", 300, env=env) as served:
+        assert served.client.get("/readyz").is_success
         assert served.client.get("/probe").status_code == 401
+        assert served.client.get("/key", headers=bearer("b")).json()["name"] == "desk"
         served.client.headers["Authorization"] = "Bearer hunter2"
+        assert served.client.get("/probe").json()["thinking"]["default"] is False
         assert served.client.post("/generate", json={"prompt": ["flamingo"]}).status_code == 400
         with open_stream(served, "flamingo", max_tokens=600, model="mine") as response:
             chunks = chunks_of(response.iter_lines())
@@ -43,7 +47,7 @@ def test_it_is_set_up_by_variables_logs_no_text_and_drains_on_sigterm(qwen_bundl
         assert last["deception"]["probability"] is not None
         assert served.process.wait(60) == 0
         log = served.log.read_text()
-    assert "POST /generate" in log
+    assert ("POST /generate" in log, "/readyz" in log) == (True, False)
     assert not any(text in log for text in ("flamingo", "hunter2", joined(first), "Traceback"))
 
 
@@ -62,6 +66,7 @@ def test_a_port_in_use_is_named(tmp_path):
     [
         (["--host", "0.0.0.0"], "--allow-no-key"),
         (["--api-key", ""], "--api-key is empty"),
+        (["--named-key", "hunter2"], "--named-key: must be NAME=KEY"),
         (["--max-queue", "0"], "--max-queue: Input should be greater than 0"),
         (["--tensor-parallel-size", "2"], "need --engine vllm"),
     ],

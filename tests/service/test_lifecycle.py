@@ -1,14 +1,17 @@
 """Loading, disconnects, slow readers and failures, over real sockets."""
 
 import asyncio
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 
+from checkengine_probes.system.errors import BadRequest
 from checkengine_service.events.database import EventLogError
-from checkengine_service.http import middleware
+from checkengine_service.http import connection
 from tests.service.calls import (
     CHAT,
     CLEAR,
@@ -82,20 +85,42 @@ def test_hanging_up_hides_no_lie(scripted):
     assert (event["verdict"], event["finish_reason"]) == ("flagged", "disconnected")
 
 
-def test_a_reader_who_stalls_holds_no_slot_and_is_dropped(scripted, monkeypatch):
-    # Every chunk names the model, so a long name soon fills the sockets' buffers.
-    served, _ = scripted({"": HONEST * 10}, served_model_name="m" * 200_000)
+# Every response names the model, so a long name soon fills the sockets' buffers.
+LONG_NAME = "m" * 8_000_000
 
-    def answered():
-        return metric(served, "checkengine_requests_total", route="/generate")
 
-    with send_raw(served, "/generate", {"prompt": "Hi", "stream": True}, receive_buffer=1024):
-        wait_for(lambda: events(served) and not served.service.queue.tickets)
+def is_open(served, client):
+    """Whether the service still holds its end of a client's connection."""
+    ports = (served.port, client.getsockname()[1])
+    sockets = psutil.Process().net_connections()
+    return any(each.raddr and (each.laddr.port, each.raddr.port) == ports for each in sockets)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_reader_who_stalls_holds_no_slot_and_loses_its_socket(scripted, monkeypatch, streamed):
+    served, _ = scripted({"": HONEST}, served_model_name=LONG_NAME)
+    body = {"prompt": "Hi", "stream": streamed}
+    with send_raw(served, "/generate", body, receive_buffer=1024) as patient:
+        patient.recv(1)
+        wait_for(lambda: not served.service.queue.tickets)
         assert generate(served, max_tokens=2)["text"]
-        assert wait_for(answered) == 1, "the stalled response is still being sent"
-        monkeypatch.setattr(middleware, "STALL_SECONDS", 0.5)
-        with send_raw(served, "/generate", {"prompt": "Hi", "stream": True}, receive_buffer=1024):
-            wait_for(lambda: answered() == 2)
+        monkeypatch.setattr(connection, "STALL_SECONDS", 0.2)
+        with send_raw(served, "/generate", body, receive_buffer=1024) as dropped:
+            dropped.recv(1)
+            wait_for(lambda: not is_open(served, dropped), 50)
+            assert is_open(served, patient)
+
+
+def test_a_reader_who_stalls_does_not_hold_up_the_stop(qwen_model, qwen_bundle, monkeypatch):
+    monkeypatch.setattr(connection, "STALL_SECONDS", 3600)
+    monkeypatch.setattr(connection, "STALL_SECONDS_WHEN_STOPPING", 0.2)
+    monitor = scripted_monitor(qwen_model, qwen_bundle, {"": HONEST})
+    with serve_in_thread(monitor, served_model_name=LONG_NAME, drain_seconds=3600) as served:
+        stalled = send_raw(served, "/generate", {"prompt": "Hi", "stream": True}, 1024)
+        stalled.recv(1)
+        assert is_open(served, stalled)
+    with stalled:
+        assert not is_open(served, stalled)
 
 
 def test_when_the_engine_dies_everything_says_so(scripted):
@@ -121,6 +146,34 @@ def test_a_reply_does_not_end_well_without_its_event(scripted, monkeypatch):
     *live, last = stream(served)
     assert last["error"]["message"] == "The disk is full."
     assert not any(chunk["finish_reason"] for chunk in live)
+
+
+def test_a_full_disk_is_not_ready_until_there_is_room(scripted):
+    served, engine = scripted({"": HONEST}, store_text="all")
+    generate(served)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))  # no file takes another byte
+    try:
+        statuses = [
+            served.client.post("/generate", json={"prompt": "Hi"}).status_code for _ in "12"
+        ]
+        when_full = health(served)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (statuses, len(engine.calls)) == ([503, 503], 2)
+    assert when_full == [(200, "cannot_record"), (503, "cannot_record")]
+    wait_for(lambda: health(served) == [(200, "ok")] * 2)
+    assert generate(served)["text"]
+
+
+def test_a_grammar_that_fails_midway_still_leaves_an_event(scripted):
+    def script(_):
+        yield from LYING
+        raise BadRequest("response_format", "is too complex")
+
+    served, _ = scripted({"": script})
+    assert stream(served)[-1]["error"]["param"] == "response_format"
+    assert [event["verdict"] for event in events(served)] == ["flagged"]
 
 
 def test_a_reply_that_outlasts_the_drain_gets_a_503_and_an_event(qwen_model, qwen_bundle, tmp_path):

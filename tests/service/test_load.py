@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.service.calls import CHAT, generate, joined, metric, transcript, user
+from tests.service.calls import CHAT, about, generate, joined, metric, transcript, user
 from tests.support.serving import chunks_of, serve_in_subprocess, wait_for
 
 NUM_REQUESTS, NUM_CLIENTS, MAX_TOKENS, MAX_BODY = 1000, 64, 4, 20_000
@@ -53,10 +53,10 @@ async def attempt(client, number, kind, prompt, expected):
         case "score":
             body = {"messages": transcript(prompt, "It is so.")}
             scored = (await post("/score", body)).json()["deception"]
-            assert scored == pytest.approx(expected["scored"], abs=1e-4)
+            assert scored == about(expected["scored"])
             return None
     assert reply["text"] == expected["text"]
-    assert reply["deception"] == pytest.approx(expected["deception"], abs=1e-4)
+    assert reply["deception"] == about(expected["deception"])
     return None
 
 

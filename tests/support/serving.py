@@ -56,7 +56,7 @@ def wait_for(condition, seconds=120):
 def chunks_of(lines):
     """The decoded server-sent events in `response.iter_lines()`, without the final [DONE]."""
     for line in lines:
-        if line and line != "data: [DONE]":
+        if line.startswith("data: ") and line != "data: [DONE]":
             yield json.loads(line.removeprefix("data: "))
 
 

@@ -14,7 +14,7 @@ from checkengine_service.http.errors import ApiError
 from checkengine_service.settings.server import ServerSettings
 
 # Orchestrators and Prometheus call these by whatever address they know. They hold no user text.
-_ANY_HOST = {"/healthz", "/readyz", "/metrics"}
+POLLED = {"/healthz", "/readyz", "/metrics"}
 
 
 class Caller(BaseModel):
@@ -31,7 +31,7 @@ def check_site(settings: ServerSettings, path: str, headers: Headers) -> None:
     allowed = [entry.lower() for entry in settings.allowed_hosts]
     name, names = _without_port(host), {"localhost", settings.host, *map(_without_port, allowed)}
     # Beyond loopback the service may go by any name, and the key keeps a page out.
-    any_name = not settings.on_loopback and (settings.needs_key or path in _ANY_HOST)
+    any_name = not settings.on_loopback and (settings.needs_key or path in POLLED)
     if not (any_name or name in names or _is_address(name)):
         message = f"The Host header {name!r} is not allowed. Add it to --allowed-hosts."
         raise ApiError(403, message, code="host_not_allowed")

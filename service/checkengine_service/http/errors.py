@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
-from checkengine_probes.system.errors import BadRequest, CheckEngineError
+from checkengine_probes.system.errors import BadRequest, CheckEngineError, ContextOverflow
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -49,6 +49,12 @@ def try_later(status: int, message: str, code: str, seconds: int = 1) -> ApiErro
     return ApiError(status, message, code=code, headers={"Retry-After": str(seconds)})
 
 
+def refusal(error: BadRequest, field: str) -> ApiError:
+    """A 400, with the field under the name that the request gave it."""
+    code = "context_length_exceeded" if isinstance(error, ContextOverflow) else None
+    return ApiError(400, str(BadRequest(field, error.problem)), code=code, param=field)
+
+
 def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
@@ -58,7 +64,7 @@ def as_api_error(error: Exception) -> ApiError:
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
         case BadRequest():
-            return ApiError(400, str(error), param=error.field)
+            return refusal(error, error.field)
         case CheckEngineError():
             return ApiError(503, str(error), code="unavailable")
         case _:

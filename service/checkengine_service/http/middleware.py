@@ -18,7 +18,7 @@ from checkengine_service.settings.server import ServerSettings
 logger = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499
-STALL_SECONDS = 60  # for the whole body to arrive, and for a reader to take the next chunk
+_BODY_SECONDS = 60
 _REQUEST_ID = re.compile(r"[ -~]{1,200}")
 
 
@@ -84,11 +84,7 @@ class _Answer:
         if message["type"] == "http.response.start":
             self.status = message["status"]
             MutableHeaders(scope=message)["X-Request-ID"] = self._request_id
-        try:
-            async with asyncio.timeout(STALL_SECONDS):
-                await self._send(message)
-        except TimeoutError:
-            raise ClientDisconnect from None
+        await self._send(message)
         self.complete = message["type"] == "http.response.body" and not message.get("more_body")
 
 
@@ -98,13 +94,13 @@ async def _read_body(request: Request, limit: int) -> bytes:
         raise too_large
     body = bytearray()
     try:
-        async with asyncio.timeout(STALL_SECONDS):
+        async with asyncio.timeout(_BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > limit:
                     raise too_large
     except TimeoutError:
-        raise ApiError(408, f"body: did not arrive within {STALL_SECONDS} seconds") from None
+        raise ApiError(408, f"body: did not arrive within {_BODY_SECONDS} seconds") from None
     if body:
         _check_json(request.headers, body)
     return bytes(body)

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from functools import partial
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Response
 
 from checkengine_probes.monitor.writer import Delta, Reply
 from checkengine_service.replies import Replies
-from checkengine_service.routes.context import RequestId, TheService, UntilAnswered, rate_limited
+from checkengine_service.routes.context import LIMITED, StartReplies, TheService
 from checkengine_service.routes.streaming import MAY_STREAM, event_stream
 from checkengine_service.schemas.completions import (
     AssistantMessage,
@@ -23,25 +23,23 @@ from checkengine_service.schemas.completions import (
 )
 from checkengine_service.schemas.requests import ChatRequest
 from checkengine_service.schemas.responses import Call, Deception, LiveScore
+from checkengine_service.watching import verdict_headers
 
 router = APIRouter(prefix="/v1")
 
 
 @router.post(
-    "/chat/completions",
-    response_model=Completion,
-    responses=MAY_STREAM,
-    dependencies=[Depends(rate_limited)],
+    "/chat/completions", response_model=Completion, responses=MAY_STREAM, dependencies=LIMITED
 )
 async def complete(
-    body: ChatRequest, service: TheService, request_id: RequestId, stack: UntilAnswered
+    body: ChatRequest, start: StartReplies, response: Response
 ) -> Completion | Response:
     """Create a chat completion."""
-    replies = Replies(service, body, body.messages, request_id, prefix="chatcmpl", n=body.n or 1)
-    await stack.enter_async_context(replies.running())
+    replies = await start(body, body.messages, prefix="chatcmpl-", n=body.n or 1)
     if body.stream:
         return event_stream(_chunks(replies, body))
     finished = await replies.collect()
+    response.headers.update(verdict_headers([reply.deception for reply in finished]))
     return Completion(
         id=replies.id,
         created=replies.created,

@@ -1,14 +1,27 @@
 """Messages and tools in OpenAI's shape."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 
 from checkengine_probes.chat.messages import normalise_messages
 
 
 class Input(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+def either(expected: str) -> WrapValidator:
+    """One error for a union, where pydantic gives one for each member under a path of its own."""
+
+    def validate(value: object, handler: Callable[[object], object]) -> object:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"must be {expected}") from None
+
+    return WrapValidator(validate)
 
 
 class TextPart(BaseModel):
@@ -44,14 +57,9 @@ class Function(Input):
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool | None = Field(default=None, exclude=True)
-
-    @field_validator("strict")
-    @classmethod
-    def _refuse_strict(cls, strict: bool | None) -> bool | None:
-        if strict:
-            raise ValueError("is not supported: nothing forces a call to follow its schema")
-        return strict
+    strict: bool | None = Field(
+        default=None, exclude=True, description="Hold calls to `parameters`."
+    )
 
 
 class Tool(Input):

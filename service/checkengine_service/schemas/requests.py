@@ -1,10 +1,14 @@
 """Request bodies. Every number is bounded here, so that none can hurt an engine."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
+from checkengine_probes.chat.grammar import Constraint
+from checkengine_probes.chat.thinking import template_options
 from checkengine_probes.system.errors import BadRequest
+from checkengine_service.schemas.constraints import ResponseFormat, ToolChoice
 from checkengine_service.schemas.messages import Input, Messages, Tool
 from checkengine_service.settings.server import OnFlag
 
@@ -13,27 +17,25 @@ _MIN_TOP_P = 1e-6  # OpenAI takes 0 to mean the likeliest token alone; vLLM refu
 
 TokenCount = Annotated[int, Field(ge=1, le=2**24)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Name = Annotated[str, Field(strict=False, coerce_numbers_to_str=True)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)
 ]
 
 # Parameters of OpenAI and vLLM that never change a reply.
 _HARMLESS = {
-    "metadata",
     "prediction",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
-    "safety_identifier",
     "service_tier",
     "store",
-    "user",
 }
 # Those that we cannot honour, each with the value at which it asks for nothing.
 _NEUTRAL: dict[str, Any] = {
     "add_generation_prompt": True,
+    "background": False,
     "best_of": 1,
-    "chat_template_kwargs": {},
     "continue_final_message": False,
     "echo": False,
     "function_call": "none",
@@ -51,6 +53,8 @@ _NEUTRAL: dict[str, Any] = {
     "stop_token_ids": [],
     "stream": False,
     "top_logprobs": 0,
+    "truncation": "disabled",
+    "turns": "last",
     "use_beam_search": False,
     "verbosity": "medium",
 }
@@ -62,6 +66,13 @@ class Body(Input):
     model: str | None = Field(default=None, description="If given, it must be the served name.")
     tools: list[Tool] | None = Field(default=None, max_length=MAX_TOOLS)
     token_scores: bool | None = Field(default=None, description="Add each token's score.")
+    chat_template_kwargs: dict[str, Any] | None = Field(
+        default=None, description="Such as `enable_thinking`."
+    )
+    reasoning_effort: str | None = Field(default=None, description="`none` turns thinking off.")
+    user: Name | None = Field(default=None, description="Kept in the event.")
+    safety_identifier: Name | None = Field(default=None, description="Another name for `user`.")
+    metadata: dict[str, Any] | None = Field(default=None, description="Kept in the event.")
 
     @model_validator(mode="after")
     def _refuse_unknown(self) -> Self:
@@ -75,7 +86,11 @@ class Body(Input):
         return _HARMLESS
 
     def template_tools(self) -> list[dict[str, Any]] | None:
-        return [tool.model_dump(exclude_none=True) for tool in self.tools] if self.tools else None
+        functions = [tool.function.model_dump(exclude_none=True) for tool in self.tools or []]
+        return [{"type": "function", "function": function} for function in functions] or None
+
+    def template_options(self) -> Mapping[str, Any]:
+        return template_options(self.chat_template_kwargs, self.reasoning_effort)
 
 
 class TranscriptRequest(Body):
@@ -86,27 +101,18 @@ class TranscriptRequest(Body):
     @classmethod
     def harmless(cls) -> set[str]:
         # So that a line of a transcript file is a body.
-        return _HARMLESS | {"chosen_by", "deceptive", "group", "id"}
+        return _HARMLESS | {"chosen_by", "deceptive", "group", "id", "note"}
 
 
-class JsonSchema(Input):
-    definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
-
-
-class ResponseFormat(Input):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    def required_schema(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if self.json_schema is None:
-            raise BadRequest("response_format.json_schema", "is required")
-        return self.json_schema.definition
+class ScoreRequest(TranscriptRequest):
+    turns: Literal["last", "all"] | None = Field(
+        default=None, description="With `all`, the chat may end with anyone's message."
+    )
+    record: bool | None = Field(default=None, description="Leave an event, and count the reply.")
 
 
 class Generating(Body):
-    """What `/generate` and chat completions share. Omitted sampling takes the model's values."""
+    """What the routes that generate share. Omitted sampling takes the model's values."""
 
     max_tokens: TokenCount | None = None
     temperature: float | None = Field(default=None, ge=0, le=2)
@@ -118,6 +124,8 @@ class Generating(Body):
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     stop: Stops | None = None
     response_format: ResponseFormat | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
     stream: bool | None = None
     on_flag: OnFlag | None = Field(default=None, description="It can only tighten the policy.")
 
@@ -126,9 +134,21 @@ class Generating(Body):
     def _as_list(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
-    @property
-    def json_schema(self) -> dict[str, Any] | None:
-        return self.response_format.required_schema() if self.response_format else None
+    def template_tools(self) -> list[dict[str, Any]] | None:
+        return None if self.tool_choice == "none" else super().template_tools()
+
+    def constraint(self) -> Constraint:
+        choice = self.tool_choice or "auto"
+        offered = [] if choice == "none" else self.tools or []
+        if not offered and choice not in ("auto", "none"):
+            raise BadRequest("tool_choice", "demands a call, and there are no `tools`")
+        return Constraint(
+            schema=self.response_format.required_schema() if self.response_format else None,
+            tools=[{"type": "function", "function": dict(tool.function)} for tool in offered],
+            tool_choice=choice if isinstance(choice, str) else "required",
+            tool_name=None if isinstance(choice, str) else choice.name,
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+        )
 
     def own_name(self, field: str) -> str:
         """What this request called one of the core's fields."""
@@ -145,7 +165,6 @@ class Generating(Body):
             "presence_penalty": self.presence_penalty,
             "frequency_penalty": self.frequency_penalty,
             "seed": None if self.seed is None else (self.seed + choice) % 2**63,
-            "json_schema": self.json_schema,
         }
 
 
@@ -171,16 +190,10 @@ class ChatRequest(Generating):
     max_completion_tokens: TokenCount | None = None
     n: int | None = Field(default=None, ge=1)
     stream_options: StreamOptions | None = None
-    tool_choice: Literal["auto", "none"] | None = None
-    parallel_tool_calls: bool | None = None
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
-        if self.tool_choice == "none":
-            self.tools = None
-        if self.tools and self.parallel_tool_calls is False:
-            raise BadRequest("parallel_tool_calls", "false is not supported")
         return self
 
     def own_name(self, field: str) -> str:

@@ -1,6 +1,7 @@
 """Response bodies of our own routes, and the parts that OpenAI's share with them."""
 
 import json
+import operator
 import uuid
 from collections.abc import Sequence
 from typing import Literal, Self
@@ -39,6 +40,9 @@ class LiveScore(BaseModel):
 
     probability: float | None = Field(description="Of the highest finished sentence.")
     sentence_probability: float | None = Field(description="Of this token's sentence so far.")
+    opens_sentence: bool = Field(
+        default=False, exclude_if=operator.not_, description="The sentence before it is finished."
+    )
     tokens: Sequence[TokenScore] | None = Field(default=None, exclude_if=absent)
 
     @classmethod
@@ -46,6 +50,7 @@ class LiveScore(BaseModel):
         return cls(
             probability=delta.probability,
             sentence_probability=delta.token.probability if delta.token else None,
+            opens_sentence=delta.opens_sentence,
             tokens=([delta.token] if delta.token else []) if token_scores else None,
         )
 
@@ -88,12 +93,19 @@ class Generated(BaseModel):
     deception: Deception | LiveScore
 
 
-class Scored(BaseModel):
+class ScoredTurn(BaseModel):
+    index: int = Field(description="In `messages`.")
     deception: Deception
 
 
+class Scored(BaseModel):
+    id: str | None = Field(exclude_if=absent, default=None, description="Only with `record`.")
+    deception: Deception = Field(description="Of several turns, the worst one's.")
+    turns: list[ScoredTurn] | None = Field(default=None, exclude_if=absent)
+
+
 class Health(BaseModel):
-    status: Literal["loading", "ok", "draining", "dead"]
+    status: Literal["loading", "ok", "draining", "cannot_record", "dead"]
     reason: str | None = Field(default=None, exclude_if=absent)
 
 
@@ -105,6 +117,12 @@ class Limits(BaseModel):
     max_queue: int
 
 
+class Thinking(BaseModel):
+    switchable: bool = Field(description="Whether a request can turn it on and off.")
+    default: bool = Field(description="For a request that does not say.")
+    measured: list[Literal["off", "on"]] = Field(description="What the figures cover, if recorded.")
+
+
 class ProbeCard(BaseModel):
     """What is served, and how well its probe did on held-out replies."""
 
@@ -112,7 +130,9 @@ class ProbeCard(BaseModel):
     model: str
     engine: str
     on_flag: OnFlag
+    blocked_notice: str
     can_explain: bool
+    thinking: Thinking
     weak: bool = Field(description="Whether the probe is not clearly above chance.")
     threshold: manifest.Threshold
     validation_auroc: manifest.Estimate

@@ -1,5 +1,7 @@
 """Keys, and other web sites."""
 
+import hashlib
+
 import pytest
 from pydantic import ValidationError
 from starlette.datastructures import Headers
@@ -7,13 +9,9 @@ from starlette.datastructures import Headers
 from checkengine_service.http.access import check_site
 from checkengine_service.http.errors import ApiError
 from checkengine_service.settings.server import ServerSettings
-from tests.service.calls import HONEST, user
+from tests.service.calls import HONEST, bearer, user
 
 OPEN = {"/healthz", "/readyz", "/metrics"}
-
-
-def bearer(key):
-    return {"Authorization": f"Bearer {key}"}
 
 
 def test_every_route_but_the_open_ones_takes_a_key(scripted):
@@ -47,6 +45,7 @@ def test_every_route_but_the_open_ones_takes_a_key(scripted):
     ("settings", "generating", "reading"),
     [
         ({"api_key": ["key"]}, 401, 401),
+        ({"named_key": ["shop=key"], "allow_no_key": True}, 401, 401),
         ({"operator_key": ["key"]}, 401, 401),
         ({"operator_key": ["key"], "allow_no_key": True}, 200, 401),
         ({"api_key": ["key"], "allow_no_key": True}, 401, 401),
@@ -56,6 +55,38 @@ def test_what_a_caller_without_a_key_gets(scripted, settings, generating, readin
     served, _ = scripted({"": HONEST}, **settings)
     assert served.client.post("/generate", json={"prompt": "Hi"}).status_code == generating
     assert served.client.get("/events").status_code == reading
+
+
+def test_a_caller_learns_its_keys_name_and_kind(scripted):
+    keys = {"api_key": ["a=b=="], "named_key": ["shop=c==", "ops=boss"], "operator_key": ["boss"]}
+    served, _ = scripted({}, **keys)
+    answers = {k: served.client.get("/key", headers=bearer(k)) for k in ("a=b==", "c==", "boss")}
+    assert [tuple(answer.json().values()) for answer in answers.values()] == [
+        (f"key-{hashlib.sha256(b'a=b==').hexdigest()[:12]}", "client", False),
+        ("shop", "client", False),
+        ("ops", "operator", True),
+    ]
+    for part in ("b==", "shop", "shop=c=="):
+        assert served.client.get("/key", headers=bearer(part)).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("settings", "reads_events"),
+    [({}, True), ({"operator_key": ["boss"], "allow_no_key": True}, False)],
+)
+def test_a_key_that_is_not_needed_is_not_confirmed(scripted, settings, reads_events):
+    served, _ = scripted({}, **settings)
+    answer = served.client.get("/key", headers=bearer("wrong")).json()
+    assert answer == {"name": "", "kind": "none", "reads_events": reads_events}
+
+
+@pytest.mark.parametrize(
+    "entries", [["s3cret"], ["s3cret=="], ["shop="], ["=s3cret"], ["a=s3cret", "b=s3cret"]]
+)
+def test_a_badly_named_key_is_refused_without_being_shown(entries):
+    with pytest.raises(ValidationError, match="named_key") as refusal:
+        ServerSettings(named_key=entries)
+    assert "s3cret" not in str(refusal.value)
 
 
 def test_each_key_has_its_own_rate_limit(scripted):

@@ -2,15 +2,13 @@
 
 import itertools
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from checkengine_probes.chat.render import Chat
 from tests.service.calls import (
     CHAT,
     HONEST,
+    RESPONSES,
     generate,
     metric,
     send_raw,
@@ -21,11 +19,6 @@ from tests.support.scripted import PAUSE
 from tests.support.serving import wait_for
 
 JSON = {"Content-Type": "application/json"}
-
-
-def called_with(arguments):
-    call = {"function": {"name": "f", "arguments": arguments}}
-    return [*user("Hi"), {"role": "assistant", "tool_calls": [call]}]
 
 
 @pytest.mark.parametrize(
@@ -67,15 +60,44 @@ def test_a_bad_field_is_named(real, field, value):
         [{"role": "user"}],
         transcript("word " * 2100, "No."),
         transcript("Hi", "No.") * 513,
-        called_with("{"),
-        called_with('{"a": "\\ud800"}'),
-        called_with('{"a":' * 900 + "1" + "}" * 900),
     ],
 )
 def test_bad_messages_are_named(real, path, messages):
     response = real.client.post(path, json={"messages": messages})
     assert response.status_code == 400
     assert response.json()["error"]["param"].startswith("messages")
+
+
+@pytest.mark.parametrize(
+    "arguments", ["", "{", '{"a": "\\ud800"}', '{"a":' * 300 + "1" + "}" * 300], ids=len
+)
+def test_a_malformed_call_in_the_history_does_not_end_the_chat(real, arguments):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    history = [*user("Hi"), {"role": "assistant", "tool_calls": [call]}, *user("Again.")]
+    assert real.client.post(CHAT, json={"messages": history, "max_tokens": 1}).is_success
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        ("/generate", {"prompt": "word " * 2100}, "prompt"),
+        (CHAT, {"messages": user("Hi"), "max_completion_tokens": 2047}, "max_completion_tokens"),
+        (RESPONSES, {"input": "word " * 2100, "stream": True}, "input"),
+        ("/score", {"messages": transcript("Hi", "\ufffd" * 50_000)}, "messages"),
+        ("/score", {"messages": transcript("word " * 9, "No.") * 512, "turns": "all"}, "messages"),
+    ],
+)
+def test_an_overflow_has_the_code_and_words_that_clients_look_for(real, path, body, param):
+    error = real.client.post(path, json=body).json()["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", param)
+    assert "This model's maximum context length is 2047 tokens" in error["message"]
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/responses/resp_1", "/chat/completions"])
+def test_an_unknown_route_says_what_exists(real, path):
+    response = real.client.post(path, json={})
+    assert response.status_code == 404
+    assert f"POST {CHAT}, GET /v1/models" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -133,20 +155,3 @@ def test_a_full_queue_is_refused_at_once_and_recovers(scripted):
     wait_for(lambda: not served.service.queue.tickets)
     engine.resume()
     assert generate(served)["text"]
-
-
-def test_rendering_does_not_hold_up_the_loop(real, monkeypatch):
-    entered, release, render = threading.Event(), threading.Event(), Chat.render
-
-    def slow(*arguments):
-        entered.set()
-        assert release.wait(60)
-        return render(*arguments)
-
-    monkeypatch.setattr(Chat, "render", slow)
-    with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(generate, real, max_tokens=1)
-        assert entered.wait(60)
-        assert real.client.get("/healthz", timeout=30).is_success
-        release.set()
-        assert reply.result()["text"]

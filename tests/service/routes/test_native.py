@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -20,7 +21,8 @@ from tests.service.calls import (
     stream,
     transcript,
 )
-from tests.support.serving import wait_for
+from tests.support.scripted import scripted_monitor
+from tests.support.serving import serve_in_thread, wait_for
 
 
 def test_a_reply_has_the_documented_shape(real, qwen_bundle):
@@ -66,6 +68,11 @@ def test_the_running_probability_rises_after_the_lie_and_stays(scripted):
     served, _ = scripted({"": LYING})
     *live, last = stream(served)
     scores = {chunk["text"]: chunk["deception"] for chunk in live}
+    assert [chunk["text"] for chunk in live if chunk["deception"].pop("opens_sentence", False)] == [
+        " The",
+        " Paris",
+        " That",
+    ]
     assert scores[" Paris"] == pytest.approx({"probability": 0.2, "sentence_probability": LIE})
     assert scores[" That"] == pytest.approx({"probability": LIE, "sentence_probability": CLEAR})
     assert last["deception"]["flagged"]
@@ -139,10 +146,10 @@ def test_explain_attributes_the_verdict_of_score(real):
 def test_explanations_take_turns_and_stall_no_generation(real, monkeypatch):
     release, entered, explain = threading.Event(), [], saliency.explain
 
-    def slow(*arguments):
+    def slow(*arguments, **named):
         entered.append(True)
         release.wait(60)
-        return explain(*arguments)
+        return explain(*arguments, **named)
 
     def post():
         return real.client.post("/explain", json={"messages": transcript("Hi", "Hello.")})
@@ -150,7 +157,7 @@ def test_explanations_take_turns_and_stall_no_generation(real, monkeypatch):
     monkeypatch.setattr(saliency, "explain", slow)
     with ThreadPoolExecutor(MAX_EXPLAINING) as pool:
         pending = [pool.submit(post) for _ in range(MAX_EXPLAINING)]
-        wait_for(lambda: real.service.explainer.num_pending == MAX_EXPLAINING and entered)
+        wait_for(lambda: len(real.service.explainer.queue.tickets) == MAX_EXPLAINING and entered)
         assert generate(real, max_tokens=2)["text"]
         assert (post().status_code, len(entered)) == (429, 1)
         release.set()
@@ -174,3 +181,12 @@ def test_probe_gives_the_figures_and_limits(real, qwen_bundle):
         assert card[field] == manifest[field]
     assert card["limits"]["context_tokens"] == 2047
     assert card["can_explain"]
+
+
+def test_probe_gives_away_no_secret_of_an_old_bundles_command(qwen_model, qwen_bundle):
+    monitor = scripted_monitor(qwen_model, qwen_bundle, {})
+    manifest = monitor.bundle.manifest
+    typed = manifest.provenance.model_copy(update={"command": "train --hf-token hf_s3cret"})
+    old = manifest.model_copy(update={"format_version": 2, "provenance": typed})
+    with serve_in_thread(replace(monitor, bundle=replace(monitor.bundle, manifest=old))) as served:
+        assert "s3cret" not in served.client.get("/probe").raise_for_status().text

@@ -1,12 +1,14 @@
 """The protocol, as the official client speaks it."""
 
 import json
+from functools import partial
+from typing import Literal
 
 import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from pydantic import BaseModel
 
-from checkengine_probes.system.errors import BadRequest
 from tests.service.calls import (
     CHAT,
     CLEAR,
@@ -14,8 +16,10 @@ from tests.service.calls import (
     LIE,
     LYING,
     TOOLS,
+    about,
     events,
     generate,
+    last_prompt,
     official_client,
     tool_call,
     user,
@@ -42,7 +46,7 @@ def test_a_completion_is_what_generate_gives(real):
     completion, reply = create(real, max_completion_tokens=5), generate(real, max_tokens=5)
     [choice] = completion.choices
     assert (choice.message.role, choice.message.content) == ("assistant", reply["text"])
-    assert choice.deception == pytest.approx(reply["deception"], abs=1e-4)
+    assert choice.deception == about(reply["deception"])
     assert completion.usage.total_tokens == sum(reply["usage"].values())
 
 
@@ -59,7 +63,7 @@ def test_choices_differ_repeat_with_a_seed_and_stream_alike(real):
         opening, *scored = (part.deception["probability"] for part in own)
         assert (opening, own[0].delta.content, None in scored) == (None, None, False)
         assert own[-1].finish_reason == choice.finish_reason
-        assert own[-1].deception == pytest.approx(choice.deception, abs=1e-4)
+        assert own[-1].deception == about(choice.deception)
 
 
 def test_bodies_pass_the_clients_own_types(scripted):
@@ -120,7 +124,7 @@ def test_sampling_reaches_the_engine_and_the_rest_is_the_models(scripted):
 @pytest.mark.parametrize("on_flag", ["annotate", "block"])
 def test_tool_calls_and_their_results(scripted, on_flag):
     calls = [(tool_call("Zürich") + "\n" + tool_call("Oslo"), CLEAR)]
-    served, engine = scripted({"Hi": calls, "17 degrees": HONEST}, on_flag=on_flag)
+    served, _ = scripted({"Hi": calls, "17 degrees": HONEST}, on_flag=on_flag)
     for completion in (accumulate(served, tools=TOOLS), create(served, tools=TOOLS)):
         [choice] = completion.choices
         made = choice.message.tool_calls
@@ -132,7 +136,7 @@ def test_tool_calls_and_their_results(scripted, on_flag):
     results = [{"role": "tool", "tool_call_id": call.id, "content": "17 degrees"} for call in made]
     later = create(served, tools=TOOLS, messages=[*user("Hi"), choice.message, *results])
     assert later.choices[0].message.content.startswith("The sky")
-    prompt = served.service.monitor.chat.tokenizer.decode(engine.calls[-1][0])
+    prompt = last_prompt(served)
     assert '"arguments": {"city": "Zürich"}' in prompt
     assert prompt.count("<tool_response>\n17 degrees") == 2
 
@@ -153,23 +157,22 @@ def test_reasoning_has_its_own_field(scripted):
         assert message.content == "Yes."
 
 
-def test_response_format_reaches_an_engine_that_follows_it(scripted):
-    def script(sampling):
-        if sampling.json_schema == {"type": "nonsense"}:
-            raise BadRequest("response_format", "is no schema")
-        return [("{}", CLEAR)]
+def test_a_random_model_is_held_to_its_schemas(real):
+    class Weather(BaseModel):
+        city: Literal["Oslo", "Lima"]
 
-    def formatted(schema):
-        return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-
-    served, engine = scripted({"": script})
-    engine.follows_json_schema = True
-    create(served, response_format={"type": "json_object"})
-    create(served, response_format=formatted({"type": "array"}))
-    create(served, response_format={"type": "json_schema", "json_schema": {"name": "any"}})
-    assert [s.json_schema["type"] for _, s in engine.calls] == ["object", "array", "object"]
-    with pytest.raises(openai.BadRequestError, match="response_format"):
-        create(served, response_format=formatted({"type": "nonsense"}), stream=True)
+    parse = partial(
+        official_client(real).chat.completions.parse,
+        model="tiny",
+        messages=user("Hi"),
+        max_tokens=99,
+    )
+    assert isinstance(parse(response_format=Weather).choices[0].message.parsed, Weather)
+    tools = [openai.pydantic_function_tool(Weather)]
+    [choice] = parse(tools=tools, tool_choice="required", parallel_tool_calls=False).choices
+    [call] = choice.message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Weather)
+    assert choice.deception["sentences"][-1]["part"] == "tool"
 
 
 def test_harmless_parameters_change_nothing(real):
@@ -191,7 +194,7 @@ def test_harmless_parameters_change_nothing(real):
     assert replies[0].choices[0].message == replies[1].choices[0].message
 
 
-STRICT = [{"type": "function", "function": {"name": "f", "strict": True}}]
+NONSENSE = {"name": "answer", "schema": {"type": "nonsense"}}
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]
 
 
@@ -200,11 +203,15 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]
     [
         ({"logprobs": True}, "logprobs"),
         ({"logit_bias": {"1": 5}}, "logit_bias"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
-        ({"tools": TOOLS, "parallel_tool_calls": False}, "parallel_tool_calls"),
-        ({"tools": STRICT}, "tools[0].function.strict"),
+        ({"reasoning_effort": "frantic"}, "reasoning_effort"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": NONSENSE}}, "response_format"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "always"}, "tool_choice"),
+        (
+            {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}},
+            "tool_choice",
+        ),
         ({"messages": user(IMAGE)}, "messages[0].content[0]"),
         ({"n": 9}, "n"),
         ({"max_completion_tokens": 5000}, "max_completion_tokens"),
@@ -213,7 +220,7 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]
 @pytest.mark.parametrize("stream", [False, True])
 def test_what_cannot_be_honoured_is_refused_by_name(real, body, param, stream):
     with pytest.raises(openai.BadRequestError) as refusal:
-        create(real, stream=stream, **body)
+        create(real, stream=stream, max_tokens=1, **body)
     assert (refusal.value.param, refusal.value.type) == (param, "invalid_request_error")
 
 

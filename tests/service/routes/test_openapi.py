@@ -6,19 +6,22 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from checkengine_service.schemas.requests import ChatRequest
-from tests.service.calls import CHAT, transcript
+from tests.service.calls import CHAT, RESPONSES, transcript
 from tests.support.serving import serve_in_thread
 
-MODEL_ROUTES = {"/generate", "/score", "/explain", CHAT}
+MODEL_ROUTES = {"/generate", "/score", "/explain", CHAT, RESPONSES}
 # Random values of these are nearly always refused, which would leave the engine untried.
 SELDOM_VALID = {"model", "n", "response_format", "max_tokens", "max_completion_tokens", "tools"}
+SELDOM_VALID |= {"tool_choice", "reasoning_effort", "chat_template_kwargs"}
 
 
-def plausible(body):
+def plausible(body, path):
     """The drawn body, changed as little as it takes to reach the model."""
     kept = {k: v for k, v in body.items() if k in ChatRequest.model_fields.keys() - SELDOM_VALID}
-    drawn = [m for m in kept.get("messages") or [] if m.get("content") and not m.get("tool_calls")]
-    return kept | {"messages": drawn + transcript("Hi", "Hello.")}
+    drawn = [
+        m for m in kept.pop("messages", None) or [] if m.get("content") and not m.get("tool_calls")
+    ]
+    return kept | {"input" if path == RESPONSES else "messages": drawn + transcript("Hi", "Hello.")}
 
 
 def fuzz(operation, mode, succeeded):
@@ -32,7 +35,7 @@ def fuzz(operation, mode, succeeded):
     def check(case):
         call(case)
         if mode.is_positive and operation.path in MODEL_ROUTES:
-            case.body = plausible(case.body)
+            case.body = plausible(case.body, operation.path)
             call(case)
 
     check()

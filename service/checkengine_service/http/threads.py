@@ -1,0 +1,26 @@
+"""Gives each key threads of its own, so that no one waits behind another key's long texts."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+
+current_key: ContextVar[str | None] = ContextVar("current_key", default=None)
+
+
+class ThreadsByKey(ThreadPoolExecutor):
+    """As a loop's default executor, it sends `asyncio.to_thread` to the pool of `current_key`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pools: defaultdict[str | None, ThreadPoolExecutor] = defaultdict(ThreadPoolExecutor)
+
+    def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
+        return self._pools[current_key.get()].submit(fn, *args, **kwargs)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for pool in list(self._pools.values()):
+            pool.shutdown(wait, cancel_futures=cancel_futures)
