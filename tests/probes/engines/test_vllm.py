@@ -1,7 +1,6 @@
-"""What only the vLLM engine does: its arguments, its refusals and JSON schemas."""
+"""What only the vLLM engine does: its arguments, its refusals and its scheduler."""
 
 import asyncio
-import json
 import os
 import sys
 from types import SimpleNamespace
@@ -10,13 +9,12 @@ import pytest
 import torch
 from transformers import Gemma2Config
 
-from checkengine_probes.chat.render import Chat
 from checkengine_probes.engines import EngineOptions, open_engine
 from checkengine_probes.engines.base import Sampling, Tap
-from checkengine_probes.engines.vllm import parse_vllm_arguments
+from checkengine_probes.engines.vllm import import_vllm, parse_vllm_arguments
 from checkengine_probes.model.checkpoint import Checkpoint, find_checkpoint
 from checkengine_probes.system.errors import BadRequest, CheckEngineError, EngineError
-from tests.probes.engines.rig import EXACT, collect, random_ids, tokens_of
+from tests.probes.engines.rig import EXACT, SLOTS, collect, random_ids, tokens_of
 
 pytestmark = pytest.mark.anyio
 vllm = pytest.mark.vllm
@@ -83,7 +81,7 @@ async def test_the_defaults_are_fast_and_private(tiny):
     [
         {"trust_remote_code": True},
         {"pipeline_parallel_size": 2},
-        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+        {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}},
         {"enable_lora": True},
         {"enable_dbo": True},
         {"swa_bounded_replay": True},
@@ -109,7 +107,6 @@ async def test_an_unusable_setting_is_refused_by_name(qwen_model, arguments):
 @pytest.mark.parametrize(
     ("tap", "device", "cause"),
     [
-        (Tap((2,)), "auto", "whole activations"),
         (Tap((0,), TAP.weight), "auto", "within 1 to 4"),
         (Tap((5,), TAP.weight), "auto", "within 1 to 4"),
         (TAP, "cuda:1", "CUDA_VISIBLE_DEVICES"),
@@ -121,66 +118,91 @@ async def test_an_unusable_tap_or_device_is_refused(qwen_model, tap, device, cau
 
 
 @vllm
-async def test_an_architecture_without_a_readable_stream_is_refused(qwen_model, tmp_path):
-    Chat(find_checkpoint(qwen_model)).tokenizer.save_pretrained(tmp_path)
+def test_a_class_without_a_readable_stream_gives_way_to_the_transformers_backend(tmp_path):
+    import_vllm()
+    from checkengine_probes.engines.vllm.settings import build_config, engine_arguments
+
+    def build(**arguments):
+        given = engine_arguments(EngineOptions("vllm", "float32", arguments=arguments))
+        return build_config(Checkpoint("gemma", tmp_path), TAP, given).model_config
+
     Gemma2Config(architectures=["Gemma2ForCausalLM"]).save_pretrained(tmp_path)
-    with pytest.raises(CheckEngineError, match=r"Gemma2ForCausalLM.*--engine transformers"):
-        await open_engine(Checkpoint("gemma", tmp_path), TAP, EngineOptions("vllm"))
+    assert build().using_transformers_backend()
+    with pytest.raises(CheckEngineError, match=r"model-impl.*Gemma2ForCausalLM"):
+        build(model_impl="vllm")
 
 
 @vllm
 async def test_a_missing_row_is_an_error(tiny, monkeypatch):
-    """With the cache left on, most of a repeated prompt never passes through the model."""
-    prefill, ids = tiny.engine._prefill, random_ids(100, seed=80)
-    await tiny.engine.project(ids, 0)
-    cached = {"skip_reading_prefix_cache": False}
-    monkeypatch.setattr(tiny.engine, "_prefill", lambda *a, **more: prefill(*a, **more | cached))
+    monkeypatch.setattr(tiny.engine, "_inboxes", {})  # the rows go to the one that it had
     with pytest.raises(EngineError, match="no row"):
-        await tiny.engine.project(ids, 0)
+        await tiny.engine.project([1, 2, 3], 0)
+    with pytest.raises(EngineError, match="no row"):
+        await collect(tiny.engine, [1, 2, 3], 2)
 
 
 @vllm
-async def test_a_schema_binds_its_own_request_only(tiny):
+async def test_reading_takes_the_tokens_before_its_start_from_the_cache(tiny):
+    ids = random_ids(200, seed=80)
+    await tiny.engine.project(ids, 0)
+    for start, cached in [(31, 0), (32, 32), (150, 128)]:
+        before = tiny.engine.num_cached_tokens
+        assert tiny.drift(await tiny.engine.project(ids, start), ids, start).max() < EXACT
+        assert tiny.engine.num_cached_tokens - before == cached
+
+
+@vllm
+async def test_tenants_share_no_cached_prefix(tiny):
+    ids, cached = random_ids(100, seed=82), []
+    for tenant in ["ann", "bob", "", "ann"]:
+        before = tiny.engine.num_cached_tokens
+        await tiny.engine.project(ids, 99, tenant)
+        await anext(tiny.engine.generate(ids[:70], Sampling(1), tenant + "'s other"))
+        cached.append(tiny.engine.num_cached_tokens - before)
+    assert cached == [0, 0, 0, 96 + 64]
+
+
+@vllm
+@pytest.mark.parametrize(("length", "count"), [(4, 2 * SLOTS), (700, 3)], ids=["slots", "memory"])
+async def test_a_tenant_that_fills_the_batch_makes_room_for_another(tiny, length, count):
+    async def reply(prompt, max_tokens, tenant, begun):
+        steps = []
+        async for step in tiny.engine.generate(prompt, Sampling(max_tokens), tenant):
+            steps.append(step)
+            if len(steps) == 12:
+                begun.set()
+        assert tiny.reply_drift(prompt, steps).max() < EXACT
+
+    prompts, begun = [random_ids(length, seed) for seed in range(count)], asyncio.Event()
+    greedy = [asyncio.create_task(reply(prompt, 60, "greedy", begun)) for prompt in prompts]
+    await begun.wait()
+    await asyncio.gather(
+        reply(random_ids(150, seed=83), 4, "modest", begun),
+        tiny.engine.project(random_ids(150, seed=84), 2, "another"),
+    )
+    assert not any(task.done() for task in greedy)
+    await asyncio.gather(*greedy)
+
+
+@vllm
+async def test_a_grammar_binds_its_own_request_only(tiny):
     prompt = list(tiny.ask("Pick a colour.").ids)
+    grammar = 'start: "red" | "a shade of blue"'
     bound, free = await asyncio.gather(
-        collect(tiny.engine, prompt, 60, json_schema=SCHEMA, stop_ids=tiny.chat.stop_ids),
+        collect(tiny.engine, prompt, 60, grammar=grammar, stop_ids=tiny.chat.stop_ids),
         collect(tiny.engine, prompt, 10),
     )
-    assert set(json.loads(tiny.chat.tokenizer.decode(tokens_of(bound)))) == {"colour", "sure"}
+    assert tiny.chat.tokenizer.decode(tokens_of(bound)) in ("red", "a shade of blue")
     assert tiny.reply_drift(prompt, bound).max() < EXACT
     assert tokens_of(free) == tokens_of(await collect(tiny.engine, prompt, 10))
 
 
 @vllm
-async def test_a_schema_leaves_the_reasoning_free(open_rig):
-    rig = await open_rig("vllm", "r1")
-    prompt, settings = rig.ask("Pick a colour."), {"json_schema": SCHEMA}
-    free = await rig.generate(prompt, Sampling(8))
-    assert (await rig.generate(prompt, Sampling(8, **settings))).reasoning == free.reasoning
-    ended = [*prompt.ids, *rig.chat.encode_markers("Hmm.</think>")]
-    steps = await collect(rig.engine, ended, 60, stop_ids=rig.chat.stop_ids, **settings)
-    assert set(json.loads(rig.chat.tokenizer.decode(tokens_of(steps)))) == {"colour", "sure"}
-
-
-@vllm
-@pytest.mark.parametrize(
-    "schema",
-    [
-        {"type": "nonsense"},
-        {"enum": []},
-        {"$ref": "#/nowhere"},
-        {"$ref": "#"},
-        {"type": "string", "pattern": "(["},
-        {"type": "integer", "minimum": 5, "maximum": 1},
-        {"type": "array", "uniqueItems": True},
-        {"type": "array", "minItems": 10**30},
-    ],
-    ids=json.dumps,
-)
-async def test_a_bad_schema_fails_only_its_own_request(tiny, schema):
+@pytest.mark.parametrize("grammar", ["start: nowhere", 'start: %json {"type": "nonsense"}'])
+async def test_a_bad_grammar_fails_only_its_own_request(tiny, grammar):
     prompt = random_ids(10, seed=81)
     with pytest.raises(BadRequest) as refusal:
-        await collect(tiny.engine, prompt, 5, json_schema=schema, stop_ids=tiny.chat.stop_ids)
+        await collect(tiny.engine, prompt, 5, grammar=grammar, stop_ids=tiny.chat.stop_ids)
     assert refusal.value.field == "response_format"
     assert len(await collect(tiny.engine, prompt, 2)) == 2
 

@@ -19,7 +19,7 @@ def parse_vllm_arguments(argv: Sequence[str]) -> dict[str, Any]:
     """vLLM's own command-line flags, as `EngineOptions.arguments`. Only given flags appear."""
     if not argv:
         return {}
-    _import_vllm()
+    import_vllm()
     from checkengine_probes.engines.vllm.settings import parse_flags
 
     return parse_flags(list(argv))
@@ -31,10 +31,11 @@ async def open_vllm(
     """Start vLLM in a process of its own."""
 
     def start() -> Any:
-        _import_vllm()
+        import_vllm()
         from checkengine_probes.engines.vllm.engine import VllmEngine
+        from checkengine_probes.engines.vllm.settings import engine_arguments
 
-        return VllmEngine(checkpoint, tap, options)
+        return VllmEngine(checkpoint, tap, engine_arguments(options))
 
     engine = await asyncio.to_thread(start)
     try:
@@ -46,7 +47,8 @@ async def open_vllm(
     return opened
 
 
-def _import_vllm() -> None:
+def import_vllm() -> None:
+    """Call it before importing any module of this package that imports vLLM."""
     set_defaults(ALWAYS)
     fix = f"Install it with: pip install vllm=={VLLM_VERSION}"
     try:

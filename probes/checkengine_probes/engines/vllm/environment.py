@@ -7,6 +7,8 @@ ALWAYS = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # commands print their results on stdout
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads, which a fork breaks
+    # vLLM would choose it without checking for nvcc and ninja, which compile it at first use.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 
 # Otherwise the workers listen on a public address.

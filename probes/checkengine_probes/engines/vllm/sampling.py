@@ -1,6 +1,5 @@
 """Our sampling settings in vLLM's terms."""
 
-import json
 from typing import Any
 
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -13,9 +12,9 @@ _MIN_PENALTY, _MAX_PENALTY = 1e-6, 1e6
 
 def sampling_params(sampling: Sampling, vocab_size: int, **more: Any) -> SamplingParams:
     """Every field is set, and numbers too large for vLLM's wire format become equivalent ones."""
-    schema = None
-    if sampling.json_schema is not None:
-        schema = StructuredOutputsParams(json=json.dumps(dict(sampling.json_schema)))
+    grammar = None
+    if sampling.grammar is not None:
+        grammar = StructuredOutputsParams(grammar=sampling.grammar)
     return SamplingParams(
         max_tokens=sampling.max_tokens,
         temperature=sampling.temperature,
@@ -28,7 +27,7 @@ def sampling_params(sampling: Sampling, vocab_size: int, **more: Any) -> Samplin
         seed=None if sampling.seed is None else sampling.seed % 2**63,  # to vLLM, -1 is no seed
         ignore_eos=True,
         stop_token_ids=[token for token in sampling.stop_ids if 0 <= token < vocab_size],
-        structured_outputs=schema,
+        structured_outputs=grammar,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
         **more,

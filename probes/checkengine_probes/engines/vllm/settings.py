@@ -1,6 +1,7 @@
-"""From the user's arguments to vLLM's configuration, refusing what the tap cannot serve."""
+"""From the user's arguments to vLLM's configuration, with the tap installed."""
 
 from argparse import Namespace
+from copy import copy
 from dataclasses import fields
 from typing import Any, NoReturn
 
@@ -16,75 +17,90 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from checkengine_probes.engines import EngineOptions
 from checkengine_probes.engines.base import Tap
 from checkengine_probes.engines.vllm.environment import ON_CPU, ON_ONE_NODE, set_defaults
-from checkengine_probes.engines.vllm.tap import SCHEDULER, TAP_KEY, WORKER
+from checkengine_probes.engines.vllm.refusals import (
+    check_arguments,
+    check_config,
+    check_device,
+    refuse,
+)
+from checkengine_probes.engines.vllm.tap import SCHEDULER, TAP_KEY, WORKER, Layout, row_bytes
 from checkengine_probes.model.checkpoint import Checkpoint
 from checkengine_probes.model.load import choose_dtype
 from checkengine_probes.system.errors import CheckEngineError
 
-_NAMES = {field.name for field in fields(AsyncEngineArgs)}
+NAMES = {field.name for field in fields(AsyncEngineArgs)}
 _CPU_CACHE_BYTES = 4 * 2**30
+_STREAM_BYTES = 2**29  # what one step's whole streams may take, which bounds a message too
+_MIN_STEP_TOKENS, _MAX_STEP_TOKENS = 256, 2048
 
-# Each reason, with the arguments that it rules out.
-_REFUSED = {
-    "the bundle is matched to the files that --model names": (
-        "model model_weights hf_config_path revision tokenizer tokenizer_revision"
-    ),
-    "code from a model's repository is never run": "trust_remote_code code_revision",
-    "the tap is installed through it": "worker_cls scheduler_cls",
+_ONLY_IN_VLLM_SERVE = {
     "it would write prompts to the log": "enable_log_requests",
-    "JSON schemas need the tokenizer": "skip_tokenizer_init tokens_only",
-    "the probe was trained without adapters; merge them and train again": "enable_lora",
-    "the tap reads one token a step": "speculative_config spec_method spec_model spec_tokens",
-    "prompt tokens would skip tapped layers": "kv_sharing_fast_prefill swa_bounded_replay",
-    "the tap's rows travel in the connector's field": "kv_transfer_config kv_offloading_size",
-    "the tap needs each step's rows whole on one worker": (
-        "enable_dbo ubatch_size enable_hc_sp enable_elastic_ep"
-    ),
+    "only `checkengine vllm serve` takes adapters; or merge them and train again": "enable_lora",
 }
 
 
-class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
+class Parser(FlexibleArgumentParser):  # type: ignore[misc]
     def error(self, message: str) -> NoReturn:
         raise CheckEngineError(f"Cannot read vLLM's arguments: {message}")
 
 
 def parse_flags(argv: list[str]) -> dict[str, Any]:
-    parser = AsyncEngineArgs.add_cli_args(_Parser(add_help=False, allow_abbrev=False))
+    parser = AsyncEngineArgs.add_cli_args(Parser(add_help=False, allow_abbrev=False))
     unset = object()  # argparse fills in a default only where the namespace has nothing
     try:
-        parsed = parser.parse_args(argv, Namespace(**dict.fromkeys(_NAMES, unset)))
+        parsed = parser.parse_args(argv, Namespace(**dict.fromkeys(NAMES, unset)))
     except (ValueError, IndexError) as error:
         parser.error(str(error))
-    return {k: v for k, v in vars(parsed).items() if k in _NAMES and v is not unset}
+    return {k: v for k, v in vars(parsed).items() if k in NAMES and v is not unset}
 
 
-def build_config(
-    checkpoint: Checkpoint, tap: Tap | None, options: EngineOptions, reasons: bool
-) -> VllmConfig:
-    """Everything is checked here, before any process starts or any weight is loaded."""
-    _check_arguments(options)
-    _check_device(options.device)
-    arguments = _defaults(options, reasons) | dict(options.arguments)
-    arguments |= {"model": str(checkpoint.path), "worker_cls": WORKER}
+def engine_arguments(options: EngineOptions) -> AsyncEngineArgs:
+    """The user's arguments over the defaults that suit our own server and training."""
+    given = options.arguments
+    if unknown := sorted(set(given) - NAMES):
+        raise CheckEngineError(f"vLLM has no argument {', '.join(unknown)}.")
+    check_arguments(given, _ONLY_IN_VLLM_SERVE)
+    check_device(options.device)
+    if given.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":
+        refuse("logprobs_mode", "training needs raw log-probabilities")
+    defaults: dict[str, Any] = {
+        "dtype": options.dtype,
+        "generation_config": "vllm",
+        "disable_log_stats": True,
+        "max_num_seqs": options.max_batch_size,
+        # Otherwise a long prompt takes every step until it is done, and a short one waits.
+        "long_prefill_token_threshold": None,
+    }
+    if current_platform.is_cpu():
+        defaults["dtype"] = choose_dtype(torch.device("cpu"), options.dtype)
+        if "gpu_memory_utilization" not in given:  # its default is nearly all RAM
+            defaults["kv_cache_memory_bytes"] = _CPU_CACHE_BYTES
+    # Our grammars are written for this backend, and say themselves where reasoning may come.
+    grammars = {"structured_outputs_config": StructuredOutputsConfig(backend="guidance")}
+    return AsyncEngineArgs(**defaults | dict(given) | grammars)
+
+
+def build_config(checkpoint: Checkpoint, tap: Tap | None, given: AsyncEngineArgs) -> VllmConfig:
+    """Everything is checked here, before any process starts or any weight is loaded.
+
+    A `long_prefill_token_threshold` of None becomes half a step.
+    """
+    arguments = copy(given)
+    arguments.model, arguments.worker_cls = str(checkpoint.path), WORKER
+    arguments.swa_bounded_replay = False
+    arguments.long_prefill_token_threshold = given.long_prefill_token_threshold or 0
     if tap:
-        # Of all our settings only this one is in the key of vLLM's compile cache.
-        shape = {TAP_KEY: _describe(tap, checkpoint)}
-        arguments["additional_config"] = {**arguments.get("additional_config", {}), **shape}
-        arguments["scheduler_cls"] = SCHEDULER
-    if isinstance(schemas := arguments["structured_outputs_config"], dict):
-        arguments["structured_outputs_config"] = StructuredOutputsConfig(**schemas)
-    one_node = arguments.get("nnodes", 1) == 1 and not arguments.get("data_parallel_address")
-    if one_node:
+        _install(arguments, _layout(tap, checkpoint))
+    if arguments.nnodes == 1 and not arguments.data_parallel_address:
         set_defaults(ON_ONE_NODE)
     if current_platform.is_cpu():
         set_defaults(ON_CPU)
-    config = AsyncEngineArgs(**arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
-    _check_config(config)
     if tap:
-        _check_architecture(config)
+        arguments.model_impl = _tappable_implementation(arguments)
+    config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    check_config(config)
     scheduling = config.scheduler_config
-    if scheduling.enable_chunked_prefill and "long_prefill_token_threshold" not in arguments:
-        # Otherwise a long prompt takes every step until it is done, and a short one waits.
+    if scheduling.enable_chunked_prefill and given.long_prefill_token_threshold is None:
         scheduling.long_prefill_token_threshold = step_tokens(config) // 2
     return config
 
@@ -94,88 +110,34 @@ def step_tokens(config: VllmConfig) -> int:
     return int(scheduling.max_num_scheduled_tokens or scheduling.max_num_batched_tokens)
 
 
-def _defaults(options: EngineOptions, reasons: bool) -> dict[str, Any]:
-    defaults: dict[str, Any] = {
-        "dtype": options.dtype,
-        "generation_config": "vllm",
-        "disable_log_stats": True,
-        "swa_bounded_replay": False,
-        "max_num_seqs": options.max_batch_size,
-        # Left to choose, vLLM keeps for every request the backend that the first one picked.
-        # Allowed any whitespace, a model can pad its JSON until the length limit.
-        "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True},
-    }
-    if reasons:
-        defaults["reasoning_parser"] = "deepseek_r1"  # a schema then binds only after </think>
-    if current_platform.is_cpu():
-        defaults["dtype"] = choose_dtype(torch.device("cpu"), options.dtype)
-        if "gpu_memory_utilization" not in options.arguments:  # its default is nearly all RAM
-            defaults["kv_cache_memory_bytes"] = _CPU_CACHE_BYTES
-    return defaults
-
-
-def _check_arguments(options: EngineOptions) -> None:
-    if unknown := sorted(set(options.arguments) - _NAMES):
-        raise CheckEngineError(f"vLLM has no argument {', '.join(unknown)}.")
-    for reason, names in _REFUSED.items():
-        for name in names.split():
-            if options.arguments.get(name):
-                _refuse(name, reason)
-    for name in ("pipeline_parallel_size", "prefill_context_parallel_size"):
-        if options.arguments.get(name, 1) > 1:
-            _refuse(name, "the tap needs all layers and rows on one worker; use tensor parallelism")
-    if options.arguments.get("distributed_executor_backend") not in (None, "uni", "mp"):
-        _refuse("distributed_executor_backend", "only uni and mp are known to carry the tap's rows")
-    if options.arguments.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":
-        _refuse("logprobs_mode", "training needs raw log-probabilities")
-
-
-def _check_device(device: str) -> None:
-    found = current_platform.device_type
-    if found not in ("cuda", "cpu"):  # vLLM calls ROCm cuda too
-        raise CheckEngineError(
-            f"vLLM found {found or 'no device that its build supports'}, and the tap needs a CUDA "
-            "or ROCm GPU, or vLLM's CPU build. Use --engine transformers."
-        )
-    if device not in ("auto", found):
-        raise CheckEngineError(
-            f"--device {device}: this build of vLLM runs on {found}. To choose among GPUs, set "
-            "CUDA_VISIBLE_DEVICES."
-        )
-
-
-def _check_config(config: VllmConfig) -> None:
-    model = config.model_config
-    if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:
-        raise CheckEngineError(f"{model.architecture} is not set up to generate token by token.")
-    if config.speculative_config:  # a checkpoint can bring its own
-        _refuse("speculative_config", "the tap reads one token a step")
-    if config.parallel_config.use_sequence_parallel_moe:
-        _refuse(
-            "enable_expert_parallel",
-            "with both data and tensor parallelism it splits the residual stream among workers",
-        )
-
-
-def _check_architecture(config: VllmConfig) -> None:
-    model = config.model_config
-    built, _ = model.registry.resolve_model_cls(model.architectures, model_config=model)
-    # The tap wraps the outermost forward, which must lie outside the compiled graph.
-    if not supports_eagle3(built) or issubclass(built, TorchCompileWithNoGuardsWrapper):
-        raise CheckEngineError(
-            f"vLLM's {built.__name__} does not offer its residual stream, so the tap cannot "
-            f"read {model.architectures[0]}. Use --engine transformers."
-        )
-
-
-def _describe(tap: Tap, checkpoint: Checkpoint) -> dict[str, Any]:
-    if tap.weight is None:
-        raise CheckEngineError("Only the transformers engine returns whole activations.")
+def _layout(tap: Tap, checkpoint: Checkpoint) -> Layout:
     depth, layers = checkpoint.config.num_hidden_layers, list(tap.layers)
     if layers != sorted(set(layers)) or not 1 <= layers[0] <= layers[-1] <= depth:
         raise CheckEngineError(f"The tapped layers {layers} must ascend within 1 to {depth}.")
-    return {"layers": layers, "shape": list(tap.weight.shape)}
+    num_projections = None if tap.weight is None else tap.weight.shape[-1]
+    return Layout(
+        layers=layers, width=checkpoint.config.hidden_size, num_projections=num_projections
+    )
 
 
-def _refuse(name: str, reason: str) -> NoReturn:
-    raise CheckEngineError(f"vLLM's --{name.replace('_', '-')} cannot be used: {reason}.")
+def _install(arguments: AsyncEngineArgs, layout: Layout) -> None:
+    # Of all our settings only this one is in the key of vLLM's compile cache.
+    arguments.additional_config = {**arguments.additional_config, TAP_KEY: layout}
+    arguments.scheduler_cls = SCHEDULER
+    if layout["num_projections"] is None:
+        arguments.async_scheduling = False  # the next step would overwrite the streams
+        fitting = min(_STREAM_BYTES // row_bytes(layout), _MAX_STEP_TOKENS)
+        default = max(fitting, _MIN_STEP_TOKENS, arguments.max_num_seqs or 0)
+        arguments.max_num_batched_tokens = arguments.max_num_batched_tokens or default
+
+
+def _tappable_implementation(arguments: AsyncEngineArgs) -> str:
+    """vLLM's own class for the model if the tap can read it, or else its transformers backend."""
+    model = copy(arguments).create_model_config()
+    built, _ = model.registry.resolve_model_cls(model.architectures, model_config=model)
+    # The tap wraps the outermost forward, which must lie outside the compiled graph.
+    if supports_eagle3(built) and not issubclass(built, TorchCompileWithNoGuardsWrapper):
+        return str(arguments.model_impl)
+    if arguments.model_impl == "vllm":
+        refuse("model_impl", f"vLLM's {built.__name__} does not offer its residual stream")
+    return "transformers"
