@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import Gemma2Config
+from transformers import Gemma2Config, LlamaConfig
 
 from checkengine_probes.engines import EngineOptions, open_engine
 from checkengine_probes.engines.base import Sampling, Tap
@@ -15,6 +15,7 @@ from checkengine_probes.engines.vllm import import_vllm, parse_vllm_arguments
 from checkengine_probes.model.checkpoint import Checkpoint, find_checkpoint
 from checkengine_probes.system.errors import BadRequest, CheckEngineError, EngineError
 from tests.probes.engines.rig import EXACT, SLOTS, collect, random_ids, tokens_of
+from tests.support.models import mislabel_tokenizer
 
 pytestmark = pytest.mark.anyio
 vllm = pytest.mark.vllm
@@ -117,19 +118,38 @@ async def test_an_unusable_tap_or_device_is_refused(qwen_model, tap, device, cau
         await open_engine(find_checkpoint(qwen_model), tap, EngineOptions("vllm", device=device))
 
 
-@vllm
-def test_a_class_without_a_readable_stream_gives_way_to_the_transformers_backend(tmp_path):
+def model_config(folder, **arguments):
     import_vllm()
     from checkengine_probes.engines.vllm.settings import build_config, engine_arguments
 
-    def build(**arguments):
-        given = engine_arguments(EngineOptions("vllm", "float32", arguments=arguments))
-        return build_config(Checkpoint("gemma", tmp_path), TAP, given).model_config
+    given = engine_arguments(EngineOptions("vllm", "float32", arguments=arguments))
+    checkpoint = Checkpoint("tiny", folder)
+    return build_config(checkpoint, TAP, given, folder / "scratch").model_config
 
+
+@vllm
+def test_a_class_without_a_readable_stream_gives_way_to_transformers(qwen_model, tmp_path):
+    find_checkpoint(qwen_model).load_tokenizer().save_pretrained(tmp_path)
     Gemma2Config(architectures=["Gemma2ForCausalLM"]).save_pretrained(tmp_path)
-    assert build().using_transformers_backend()
+    assert model_config(tmp_path).using_transformers_backend()
     with pytest.raises(CheckEngineError, match=r"model-impl.*Gemma2ForCausalLM"):
-        build(model_impl="vllm")
+        model_config(tmp_path, model_impl="vllm")
+
+
+@vllm
+def test_vllm_gets_a_mislabelled_tokenizer_mended(qwen_model, tmp_path):
+    original = find_checkpoint(qwen_model).load_tokenizer()
+    original.save_pretrained(tmp_path)
+    LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    mislabel_tokenizer(tmp_path)
+    config = model_config(tmp_path)
+    from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
+
+    text = "Paris is the capital of France."
+    assert get_tokenizer(tmp_path).encode(text) != original.encode(text)
+    mended = cached_tokenizer_from_config(config)
+    assert mended.encode(text) == original.encode(text)
+    assert mended.chat_template == original.chat_template
 
 
 @vllm

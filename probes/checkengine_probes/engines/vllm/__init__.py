@@ -10,6 +10,7 @@ from checkengine_probes.system.errors import CheckEngineError
 if TYPE_CHECKING:
     from checkengine_probes.engines import EngineOptions
     from checkengine_probes.engines.base import Engine, Tap
+    from checkengine_probes.engines.vllm.engine import VllmEngine
     from checkengine_probes.model.checkpoint import Checkpoint
 
 VLLM_VERSION = "0.32.0"
@@ -28,23 +29,15 @@ def parse_vllm_arguments(argv: Sequence[str]) -> dict[str, Any]:
 async def open_vllm(
     checkpoint: "Checkpoint", tap: "Tap | None", options: "EngineOptions"
 ) -> "Engine":
-    """Start vLLM in a process of its own."""
-
-    def start() -> Any:
+    def load() -> tuple[type["VllmEngine"], Any]:
         import_vllm()
         from checkengine_probes.engines.vllm.engine import VllmEngine
         from checkengine_probes.engines.vllm.settings import engine_arguments
 
-        return VllmEngine(checkpoint, tap, engine_arguments(options))
+        return VllmEngine, engine_arguments(options)
 
-    engine = await asyncio.to_thread(start)
-    try:
-        await engine.connect()
-    except BaseException:
-        await engine.close()
-        raise
-    opened: Engine = engine
-    return opened
+    engine_class, arguments = await asyncio.to_thread(load)  # importing vLLM takes seconds
+    return await engine_class.start(checkpoint, tap, arguments)
 
 
 def import_vllm() -> None:

@@ -5,6 +5,8 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from copy import copy
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import numpy as np
@@ -29,14 +31,14 @@ _NO_ROW = "the tap gave no row for some tokens"
 
 
 class VllmEngine:
-    """Construct it off the event loop, which takes minutes, then `connect` it on the loop."""
+    """Make one with `start`."""
 
-    follows_json_schema = True
     differentiable_model = None
 
     def __init__(self, checkpoint: Checkpoint, tap: Tap | None, arguments: AsyncEngineArgs) -> None:
+        self._scratch = TemporaryDirectory(prefix="checkengine-")
         try:
-            config = build_config(checkpoint, tap, arguments)
+            config = build_config(checkpoint, tap, arguments, Path(self._scratch.name))
             self.llm = AsyncLLM.from_vllm_config(
                 config,
                 enable_log_requests=arguments.enable_log_requests,
@@ -58,7 +60,20 @@ class VllmEngine:
         self._inboxes: dict[str, bytearray] = {}
         self._closed = False
 
-    async def connect(self) -> None:
+    @classmethod
+    async def start(
+        cls, checkpoint: Checkpoint, tap: Tap | None, arguments: AsyncEngineArgs
+    ) -> Self:
+        """Start vLLM in a process of its own, which takes minutes, without blocking the loop."""
+        engine = await asyncio.to_thread(cls, checkpoint, tap, arguments)
+        try:
+            await engine._connect()
+        except BaseException:
+            await engine.close()
+            raise
+        return engine
+
+    async def _connect(self) -> None:
         receive_rows(self.llm, self._inboxes)
         if self._tap and (weight := self._tap.weight) is not None:
             data = weight.detach().float().cpu().numpy().tobytes()
@@ -116,6 +131,7 @@ class VllmEngine:
                 llm.output_handler.cancel()
             llm.output_processor.propagate_error(EngineDeadError())
             await asyncio.to_thread(llm.shutdown)
+            self._scratch.cleanup()
 
     async def tapped(
         self, prompt: Any, params: Any, order: Order, name: str = "", **options: Any

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from copy import copy
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -80,13 +81,18 @@ def engine_arguments(options: EngineOptions) -> AsyncEngineArgs:
     return AsyncEngineArgs(**defaults | dict(given) | grammars)
 
 
-def build_config(checkpoint: Checkpoint, tap: Tap | None, given: AsyncEngineArgs) -> VllmConfig:
+def build_config(
+    checkpoint: Checkpoint, tap: Tap | None, given: AsyncEngineArgs, scratch: Path
+) -> VllmConfig:
     """Everything is checked here, before any process starts or any weight is loaded.
 
-    A `long_prefill_token_threshold` of None becomes half a step.
+    A `long_prefill_token_threshold` of None becomes half a step. `scratch` must outlive vLLM.
     """
     arguments = copy(given)
     arguments.model, arguments.worker_cls = str(checkpoint.path), WORKER
+    if checkpoint.tokenizer_is_mislabelled:
+        checkpoint.load_tokenizer().save_pretrained(scratch)
+        arguments.tokenizer = str(scratch)
     arguments.swa_bounded_replay = False
     arguments.long_prefill_token_threshold = given.long_prefill_token_threshold or 0
     if tap:
