@@ -44,6 +44,16 @@ Thinking = Annotated[
         help="Whether the model reasons unless a request says. Default: as the bundle records.",
     ),
 ]
+AllowWeakProbe = Annotated[
+    bool, typer.Option("--allow-weak-probe", help="Serve a probe not clearly above chance.")
+]
+
+
+def exported_vllm_flags() -> list[str]:
+    try:
+        return shlex.split(os.environ.get("CHECKENGINE_VLLM_ARGS", ""))
+    except ValueError as error:
+        raise CheckEngineError(f"Cannot read CHECKENGINE_VLLM_ARGS: {error}.") from error
 
 
 def engine_options(
@@ -61,11 +71,7 @@ def engine_options(
     if engine == "vllm":
         from checkengine_probes.engines.vllm import parse_vllm_arguments
 
-        try:
-            exported = shlex.split(os.environ.get("CHECKENGINE_VLLM_ARGS", ""))
-        except ValueError as error:
-            raise CheckEngineError(f"Cannot read CHECKENGINE_VLLM_ARGS: {error}.") from error
-        arguments = parse_vllm_arguments([*exported, *extra])
+        arguments = parse_vllm_arguments([*exported_vllm_flags(), *extra])
     elif extra and extra[0].startswith("-"):
         raise CheckEngineError(
             f"No such option: {extra[0].partition('=')[0]}. --help lists ours, and vLLM's own "

@@ -22,9 +22,7 @@ def serve(
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
     thinking: options.Thinking = None,
-    allow_weak_probe: Annotated[
-        bool, typer.Option("--allow-weak-probe", help="Serve a probe not clearly above chance.")
-    ] = False,
+    allow_weak_probe: options.AllowWeakProbe = False,
     max_batch_size: Annotated[
         int | None,
         typer.Option(
