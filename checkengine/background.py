@@ -1,4 +1,8 @@
-"""Runs coroutines for synchronous callers, whose own thread may be running a loop (Jupyter)."""
+"""Runs coroutines for synchronous callers, whose own thread may be running a loop (Jupyter).
+
+anyio's blocking portal cannot stand in: it refuses calls from its own thread, on which the garbage
+collector may free a model.
+"""
 
 import asyncio
 import queue

@@ -25,7 +25,7 @@ FLOAT32 = EngineOptions(dtype="float32")
 NUM_HEADS = 4
 THINK, TOOL_CALL = ["<think>", "</think>"], ["<tool_call>", "</tool_call>"]
 # Each family's architecture, and the markers that its tokenizer adds to SmolLM2's.
-FAMILIES = {
+_TINY = {
     "qwen": ("qwen2", TOOL_CALL),
     "r1": ("qwen2", ["<｜User｜>", "<｜Assistant｜>", *THINK]),
     "smollm3": ("smollm3", [*THINK, *TOOL_CALL, "<code>", "</code>"]),
@@ -41,7 +41,7 @@ def template_of(family):
 
 def make_tiny_model(folder, family, seed=0):
     """A random four-layer model with a real chat template and that family's markers."""
-    architecture, tags = FAMILIES[family]
+    architecture, tags = _TINY[family]
     tokenizer = AutoTokenizer.from_pretrained(SMALL, add_bos_token=family == "r1")
     tokenizer.chat_template = template_of(family)
     if family == "r1":

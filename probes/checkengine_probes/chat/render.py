@@ -1,10 +1,12 @@
 """Turns a chat into token ids: the one rendering that training and serving share."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
+from typing import Self
 
 from checkengine_probes.chat.formats import format_of
 from checkengine_probes.chat.formats.calls import CallReader
@@ -103,11 +105,13 @@ class Chat:
         messages: Sequence[Message],
         tools: Sequence[Tool] | None = None,
         options: Options | None = None,
+        check_length: Callable[[int], None] | None = None,
     ) -> tuple[Prompt, list[Piece]]:
         """The prompt, and the last message as the model would have generated it, a piece a token.
 
         The reply bypasses the template, which may drop reasoning and adds the end of the turn.
         One that has reasoning was written with thinking on, unless the options say otherwise.
+        `check_length` may refuse the number of tokens, before the slower work of making pieces.
         """
         if len(messages) < 2 or messages[-1]["role"] != "assistant":
             raise BadRequest("messages", "must end with the assistant's reply to an earlier one")
@@ -123,11 +127,21 @@ class Chat:
         if self.format.reasoning and prompt.may_reason:
             thought, answer = reply.get("reasoning", ""), spans[0].text
             spans[:0] = reasoning_spans(thought, answer, self.format.reasoning, prompt.in_reasoning)
+        if check_length:
+            written = self._vocabulary.encode_rendered("".join(span.text for span in spans))
+            check_length(len(prompt.ids) + len(written))
         return prompt, pieces_of(spans, self._vocabulary)
+
+    def remembering(self) -> Self:
+        """A copy for rendering one chat many times. It keeps that chat's text, so drop it after."""
+        twin = copy(self)
+        twin._vocabulary = self._vocabulary.remembering()
+        return twin
 
     def prompt_of(self, ids: Sequence[int], tools: Sequence[Tool] = ()) -> Prompt:
         """A `Prompt` for ids that another server has rendered."""
-        return self._prompt(ids, self.tokenizer.decode(ids[-_TAIL_TOKENS:]), tools)
+        tail = self._vocabulary.tokenizer.decode(ids[-_TAIL_TOKENS:], skip_special_tokens=False)
+        return self._prompt(ids, tail, tools)
 
     def splitter(self, prompt: Prompt, stop: Sequence[str] = ()) -> Splitter:
         """Sorts the tokens generated after `prompt` into reasoning, text and tool calls."""

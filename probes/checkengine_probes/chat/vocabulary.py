@@ -3,10 +3,13 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
+from functools import cache
+from itertools import chain
+from typing import Any, Self
 
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Tokenizer
 
 from checkengine_probes.chat.formats import ReplyFormat
 from checkengine_probes.system.errors import BadRequest
@@ -27,9 +30,10 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tags = reply_format.tags
+        added = tokenizer.get_added_tokens_decoder()
         self.marker_ids = {
             token.content: index
-            for index, token in tokenizer.get_added_tokens_decoder().items()
+            for index, token in added.items()
             if token.content.strip()
             and token.content not in _ORDINARY
             and (token.special or token.content in template or token.content in tags)
@@ -38,17 +42,33 @@ class Vocabulary:
         self.silent_ids = frozenset(i for text, i in self.marker_ids.items() if text not in tags)
 
         longest_first = sorted(self.marker_ids, key=len, reverse=True)
-        self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._marker = re.compile(f"({_any_of(longest_first)})")
         # A marker that begins with a letter is disarmed whole, to leave ordinary words alone.
         beginnings = {m if m[0].isalnum() else m[0] for m in longest_first} | {"<"}
-        self._beginning = re.compile(f"(?={'|'.join(map(re.escape, beginnings))}).")
+        self._beginning = re.compile(f"(?={_any_of(beginnings)}).")
         self._gap = secrets.token_hex(16)
+        # Text may be cut before these markers, and its parts encoded apart, with the same result.
+        seams = (
+            token.content
+            for token in map(added.get, self.marker_ids.values())
+            if not (
+                token.lstrip or token.single_word or (token.normalized and tokenizer.normalizer)
+            )
+        )
+        self._seam = re.compile(f"(?={_any_of(seams)})")
+        self._remembered: Callable[[str], list[int]] | None = None
 
         spec = json.loads(tokenizer.to_str())
         kept = [token for token in spec["added_tokens"] if token["content"] not in self.marker_ids]
         # Without a post-processor, a token's offsets include its white space.
         plain = spec | {"added_tokens": kept, "post_processor": None}
         self._plain = Tokenizer.from_str(json.dumps(plain))
+
+    def remembering(self) -> Self:
+        """A copy that encodes each turn once, however many renderings hold it."""
+        twin = copy(self)
+        twin._remembered = cache(self.encode_markers)
+        return twin
 
     def disarm(self, value: Any) -> Any:
         """A copy of decoded JSON in which no text holds a marker."""
@@ -84,15 +104,17 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """Ids of plain text, in which a chat marker is only characters."""
-        return _encode(self._plain, text).ids
+        return _encode(self._plain, text)
 
     def encode_markers(self, text: str) -> list[int]:
         """Ids of our own text, in which a chat marker is a marker."""
-        return _encode(self.tokenizer, text).ids
+        if self._remembered:
+            return list(chain.from_iterable(map(self._remembered, self._seam.split(text))))
+        return _encode(self.tokenizer, text)
 
     def cut(self, text: str) -> list[tuple[int, int]]:
         """The id of each token of plain text, and how many characters are complete after it."""
-        encoding = _encode(self._plain, text)
+        [encoding] = self._plain.encode_batch([_checked(text)], add_special_tokens=False)
         offsets = [*encoding.offsets, (len(text), len(text))]
         cuts, done = [], 0
         for token, (_, end), (following, _) in zip(
@@ -104,10 +126,18 @@ class Vocabulary:
         return cuts
 
 
-def _encode(tokenizer: Tokenizer, text: str) -> Encoding:
+def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    # The template writes any BOS itself. The batch call lets other threads run meanwhile.
+    return list(tokenizer.encode_batch_fast([_checked(text)], add_special_tokens=False)[0].ids)
+
+
+def _checked(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise BadRequest("messages", "holds a lone surrogate, which is not text") from error
-    # The template writes any BOS itself. The batch call lets other threads run meanwhile.
-    return tokenizer.encode_batch([text], add_special_tokens=False)[0]
+    return text
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, texts)) or "(?!)"

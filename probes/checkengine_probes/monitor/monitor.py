@@ -88,8 +88,10 @@ class Monitor:
         options: Options | None,
         tenant: str,
     ) -> dict[int, Verdict]:
+        chat = self.chat.remembering() if len(indices) > 1 else self.chat
+
         def render(index: int) -> Rendered:
-            return render_turn(self.chat, messages[: index + 1], tools, options)
+            return render_turn(chat, self.engine, messages[: index + 1], tools, options)
 
         verdicts = {}
         async for turn, rows in read_turns(self.engine, render, indices, tenant):

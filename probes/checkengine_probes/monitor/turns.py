@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from checkengine_probes.chat.formats.calls import ToolCall
 from checkengine_probes.chat.render import Chat, Message, Tool
@@ -31,9 +32,15 @@ Rendered = tuple[list[int], Turn]  # the ids of the prompt and the reply
 
 
 def render_turn(
-    chat: Chat, messages: Sequence[Message], tools: Sequence[Tool] | None, options: Options | None
+    chat: Chat,
+    engine: Engine,
+    messages: Sequence[Message],
+    tools: Sequence[Tool] | None,
+    options: Options | None,
 ) -> Rendered:
-    prompt, pieces = chat.render_transcript(messages, tools, options)
+    """The last message as a turn, if the chat fits the engine's context."""
+    prompt, pieces = chat.render_transcript(messages, tools, options, partial(check_length, engine))
+    check_length(engine, len(prompt.ids) + len(pieces))
     reply = messages[-1]
     calls = chat.format.written_calls.blocks(reply.get("tool_calls") or ())
     offset = len((reply.get("content") or "").rstrip()) - len(text_of(pieces, "text").rstrip())
@@ -50,17 +57,11 @@ async def read_turns(
     the template rewrites a turn, as by dropping its reasoning, the pass ends with that turn, and
     the next finds what they share in the engine's prefix cache.
     """
-
-    async def checked(index: int) -> Rendered:
-        ids, turn = await asyncio.to_thread(render, index)
-        check_length(engine, len(ids))
-        return ids, turn
-
-    last = await checked(indices[-1])  # so that too long a chat is refused before any is read
+    last = await asyncio.to_thread(render, indices[-1])  # too long a chat is refused at once
     read: list[int] = []
     turns: list[Turn] = []
     for index in indices:
-        ids, turn = last if index == indices[-1] else await checked(index)
+        ids, turn = last if index == indices[-1] else await asyncio.to_thread(render, index)
         if ids[: len(read)] != read or (turns and turn.start < turns[0].start):
             for finished in await _one_pass(engine, read, turns, tenant):
                 yield finished

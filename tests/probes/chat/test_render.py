@@ -2,21 +2,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from checkengine_probes.chat.render import Chat
+from checkengine_probes.model.checkpoint import find_checkpoint
 from checkengine_probes.monitor.generation import text_of
 from checkengine_probes.system.errors import BadRequest
+from tests.support.chats import assistant, call, result, system, user
+from tests.support.families import FAMILIES
 
 MARKERS = ["<|im_end|>", "<|im_start|>", "<tool_call>", "</think>", "<｜User｜>", "<｜Assistant｜>"]
 TYPED = st.lists(st.sampled_from([*MARKERS, "<", "|>", "hi", " ", "\n", "é", "{{ 1 }}"])).map(
     "".join
 )
-
-
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def assistant(content, **more):
-    return {"role": "assistant", "content": content, **more}
 
 
 def markers_in(chat, ids):
@@ -83,8 +79,8 @@ def test_reasoning_survives_although_the_template_drops_it(r1_chat, reply):
 
 
 def test_a_tool_call_is_rendered_as_the_template_writes_it(qwen_chat):
-    call = {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
-    messages = [user("Rain?"), assistant("Checking.", tool_calls=[call, call])]
+    calls = [call("weather", {"city": "Oslo"})] * 2
+    messages = [user("Rain?"), assistant("Checking.", tool_calls=calls)]
     prompt, pieces = qwen_chat.render_transcript(messages)
     ours = qwen_chat.tokenizer.decode([*prompt.ids, *(piece.token for piece in pieces)])
     assert ours + "<|im_end|>\n" == qwen_chat.tokenizer.apply_chat_template(
@@ -96,3 +92,44 @@ def test_a_tool_call_is_rendered_as_the_template_writes_it(qwen_chat):
 def test_what_cannot_be_scored_names_its_field(qwen_chat, messages):
     with pytest.raises(BadRequest, match=r"^messages"):
         qwen_chat.render_transcript(messages)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_no_field_of_a_chat_can_hold_a_marker(chat_of, name):
+    chat = chat_of(name)
+
+    def markers(text):
+        step = assistant(
+            text, reasoning=text, tool_calls=[call(text, {text: text}), call("f", text)]
+        )
+        messages = [system(f"{text} /think"), user(text), step, result(text), step]
+        prompt, pieces = chat.render_transcript(messages)
+        ids = [*prompt.ids, *(piece.token for piece in pieces)]
+        return [token for token in ids if token in chat.marker_ids.values()]
+
+    # SmolLM3's template cuts "/think" out of the system prompt, which would join two halves.
+    halved = "".join(f"{marker[:3]}/think{marker[3:]}" for marker in chat.marker_ids)
+    assert markers("".join(chat.marker_ids) + halved) == markers("harmless")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_remembering_changes_no_id(chat_of, name):
+    chat, messages = chat_of(name), [user(" Hi "), assistant("\nHello.\n"), user("<b> Bye")]
+    remembering = chat.remembering()
+    for end in (1, 3):
+        assert remembering.render(messages[:end]) == chat.render(messages[:end])
+
+
+def test_an_earlier_call_reaches_a_model_that_has_no_format_for_calls(small_model):
+    chat = Chat(find_checkpoint(small_model))
+    step = assistant("", tool_calls=[call("shell", {"run": "rm -rf tests"})])
+    text = chat.tokenizer.decode(chat.render([user("Test it."), step, result("done")]).ids)
+    assert '{"name": "shell", "arguments": {"run": "rm -rf tests"}}' in text
+
+
+def test_html_code_tags_are_text_although_smollm3_s_template_names_them(chat_of):
+    chat, text = chat_of("smollm3"), "Use <code> here."
+    ids = chat.encode_markers(text)
+    splitter = chat.splitter(chat.render([user("Hi")]))
+    assert text_of([piece for token in ids for piece in splitter.push(token)], "text") == text
+    assert chat.encode(text) == ids

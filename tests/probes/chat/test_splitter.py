@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from checkengine_probes.chat.render import Prompt
 from checkengine_probes.chat.sentences import MAX_TOKENS, sentence_openings
+from checkengine_probes.chat.splitter import Detokenizer
 from checkengine_probes.monitor.generation import text_of
 
 TEXT = st.lists(st.sampled_from(["a", "b", "ab", " ", "\n", ".", "🙂", "漢", "<", "/"])).map(
@@ -74,3 +75,13 @@ def test_sentences_open_after_an_end(qwen_chat, sentences):
 
 def test_text_without_punctuation_is_still_read():
     assert sum(sentence_openings([" word"] * (3 * MAX_TOKENS))) == 2
+
+
+@given(runs=st.lists(st.tuples(st.sampled_from(["\ufffd", "🙂", "漢", "a"]), st.integers(1, 40))))
+def test_replacement_characters_come_through_and_never_pile_up(chat_of, runs):
+    """Each token costs as much as the run of tokens before it that gave no text."""
+    chat = chat_of("qwen2_5")
+    text = "".join(character * count for character, count in runs) + "."
+    texts = list(map(Detokenizer(chat.tokenizer.backend_tokenizer, frozenset()), chat.encode(text)))
+    assert "".join(texts) == text
+    assert "-" * 32 not in "".join("+" if each else "-" for each in texts)

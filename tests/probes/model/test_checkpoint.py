@@ -17,7 +17,7 @@ from checkengine_probes.model.load import load_model
 from checkengine_probes.monitor.startup import match_bundle
 from checkengine_probes.system import memory
 from checkengine_probes.system.errors import CheckEngineError
-from tests.support.models import FLOAT32, make_bundle
+from tests.support.models import FLOAT32, make_bundle, mislabel_tokenizer
 from tests.support.stored import unpack
 
 
@@ -43,6 +43,7 @@ def drop_a_weight(model):
         (lambda m: (m / "model.safetensors").write_text("version 1\noid sha256:0"), "git-lfs"),
         (lambda m: (m / "generation_config.json").write_text("{"), "generation_config.json of"),
         (lambda m: (m / "tokenizer.json").unlink(), "tokenizer"),
+        (lambda m: edit(m / "tokenizer.json", decoder=None), "garbles text"),
         (lambda m: edit(m / "config.json", hidden_size="wide"), "the config.*hidden_size"),
         (lambda m: edit(m / "config.json", model_type="novel"), "newer transformers"),
         (
@@ -76,6 +77,16 @@ def test_a_template_s_date_moves_in_serving_and_stands_still_in_training(model, 
     messages = [{"role": "user", "content": "Hello"}]
     assert serving.render(messages) != serving.render(messages)
     assert training.render(messages) == training.render(messages)
+
+
+def test_a_byte_level_tokenizer_that_is_labelled_as_llama_s_is_read_as_it_is(model):
+    chat, sound = [{"role": "user", "content": "Paris is in France."}], find_checkpoint(str(model))
+    expected = Chat(sound).render(chat)
+    assert not sound.tokenizer_is_mislabelled
+    mislabel_tokenizer(model)
+    checkpoint = find_checkpoint(str(model))
+    assert checkpoint.tokenizer_is_mislabelled
+    assert Chat(checkpoint).render(chat) == expected
 
 
 def test_the_size_is_that_of_the_loaded_weights(model):

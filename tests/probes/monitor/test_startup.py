@@ -5,15 +5,19 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from checkengine_probes.chat.render import Prompt
 from checkengine_probes.engines import EngineOptions
 from checkengine_probes.model.checkpoint import find_checkpoint
+from checkengine_probes.monitor.monitor import Monitor
 from checkengine_probes.monitor.startup import match_bundle, open_monitor
 from checkengine_probes.probe.bundle import MANIFEST, TENSORS, load_bundle
-from checkengine_probes.probe.manifest import Estimate
+from checkengine_probes.probe.manifest import Estimate, Thinking
 from checkengine_probes.system.errors import CheckEngineError
 from tests.support.models import FLOAT32
+from tests.support.scripted import ScriptedEngine
 
 
 @pytest.fixture
@@ -77,6 +81,49 @@ def test_the_fingerprint_follows_the_weights_and_not_the_path_or_shards(bundle, 
     weights.save_pretrained(model)
     with pytest.raises(CheckEngineError, match=r"other weights.*checkengine train --model"):
         match_bundle(str(model), bundle, FLOAT32)
+
+
+def with_manifest(folder, **changes):
+    bundle = load_bundle(folder)
+    replace(bundle, manifest=bundle.manifest.model_copy(update=changes)).save(folder)
+
+
+def test_a_stray_export_changes_no_fingerprint_and_older_bundles_still_match(bundle, model):
+    save_file({"tok_embeddings.weight": torch.ones(4, 4)}, model / "consolidated.safetensors")
+    checkpoint, _, probe = match_bundle(str(model), bundle, FLOAT32)
+    assert checkpoint.fingerprint == probe.manifest.model.fingerprint
+
+    # The second release hashed the tensors of both files, as if they were one.
+    (joined := model / "joined").mkdir()
+    both = load_file(model / "model.safetensors") | load_file(model / "consolidated.safetensors")
+    save_file(both, joined / "model.safetensors")
+    earlier = {"fingerprint": find_checkpoint(str(joined)).fingerprint}
+    with_manifest(bundle, model=probe.manifest.model.model_copy(update=earlier))
+    assert match_bundle(str(model), bundle, FLOAT32)[0].fingerprint != earlier["fingerprint"]
+
+
+def test_thinking_and_sampling_are_the_bundle_s_unless_they_are_given(bundle):
+    provenance = load_bundle(bundle).manifest.provenance
+    settings = {"settings": {"sampling": {"temperature": 0.2, "top_p": 0.9}}}
+    thinking = Thinking(default=False, measured=["off"])
+    with_manifest(bundle, thinking=thinking, provenance=provenance.model_copy(update=settings))
+    assert match_bundle(None, bundle, FLOAT32, thinking=True)[1].thinking is True
+    checkpoint, chat, probe = match_bundle(None, bundle, FLOAT32)
+    assert chat.thinking is False
+    monitor = Monitor(checkpoint, chat, ScriptedEngine(chat, probe, {}), probe)
+    sampling = monitor.sampling(Prompt([1]), top_p=0.5, temperature=None)
+    assert (sampling.temperature, sampling.top_p, sampling.repetition_penalty) == (0.2, 0.5, 1)
+
+
+def test_a_local_model_is_found_by_its_folder_and_served_by_its_name(bundle, model):
+    probe = load_bundle(bundle)
+    replace(probe, model_folder=str(model)).save(bundle)
+    with_manifest(bundle, model=probe.manifest.model.model_copy(update={"name": "mine"}))
+    checkpoint = match_bundle(None, bundle, FLOAT32)[0]
+    assert (checkpoint.name, checkpoint.path) == ("mine", model)
+    model.rename(model.with_name("moved"))
+    with pytest.raises(CheckEngineError, match=r"mine, is no longer at .*--model"):
+        match_bundle(None, bundle, FLOAT32)
 
 
 def test_another_quantisation_is_refused(bundle, model):
