@@ -86,7 +86,7 @@ FAMILIES = {
     "glm4_7": Family(f"{THOUGHT}</think>", GLM_CALLS, GLM_TAGS),
     "llama3_1": Family(),
     "mistral_nemo": Family(tags=("[INST]", "[/INST]")),
-    "olmo3_think": Family(f"\n{OPENED}"),
+    "olmo3_think": Family(OPENED),
     "phi4_mini_reasoning": Family(WHOLE),
     "qwen2_5": Family("", JSON_CALLS, TOOL_CALL),
     "qwen3": Family(WHOLE, JSON_CALLS, QWEN_TAGS),
@@ -113,7 +113,9 @@ def tokenizer_only(folder, template, tags=()):
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(initial_alphabet=to_bytes.alphabet(), show_progress=False)
-    backend.train_from_iterator([template, WHOLE + ANSWER, "Checking.\n\n"], trainer)
+    backend.train_from_iterator(
+        [_SPECIAL.sub(" ", template), WHOLE + ANSWER, "Checking.\n\n"], trainer
+    )
     backend.add_special_tokens(sorted(set(_SPECIAL.findall(template))))
     backend.add_tokens([AddedToken(tag, normalized=False) for tag in tags])
     tokenizer = TokenizersBackend(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")

@@ -63,6 +63,8 @@ class Vocabulary:
         # Without a post-processor, a token's offsets include its white space.
         plain = spec | {"added_tokens": kept, "post_processor": None}
         self._plain = Tokenizer.from_str(json.dumps(plain))
+        # It numbers the added tokens that are left afresh, so some would take a marker's id.
+        self._renumbered = {self._plain.token_to_id(t["content"]): t["id"] for t in kept}
 
     def remembering(self) -> Self:
         """A copy that encodes each turn once, however many renderings hold it."""
@@ -104,7 +106,7 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """Ids of plain text, in which a chat marker is only characters."""
-        return _encode(self._plain, text)
+        return self._true_ids(_encode(self._plain, text))
 
     def encode_markers(self, text: str) -> list[int]:
         """Ids of our own text, in which a chat marker is a marker."""
@@ -118,12 +120,15 @@ class Vocabulary:
         offsets = [*encoding.offsets, (len(text), len(text))]
         cuts, done = [], 0
         for token, (_, end), (following, _) in zip(
-            encoding.ids, offsets, offsets[1:], strict=False
+            self._true_ids(encoding.ids), offsets, offsets[1:], strict=False
         ):
             if end <= following:  # else it shares a character with the next token
                 done = following
             cuts.append((token, done))
         return cuts
+
+    def _true_ids(self, plain_ids: Iterable[int]) -> list[int]:
+        return [self._renumbered.get(token, token) for token in plain_ids]
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:

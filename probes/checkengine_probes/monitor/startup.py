@@ -102,9 +102,12 @@ def check_strength(bundle: Bundle, allow_weak_probe: bool) -> None:
 
 
 def how_to_train(checkpoint: Checkpoint) -> str:
+    model = f"--model {shlex.quote(checkpoint.name)}"
     return (
-        f"Train one with: checkengine train --model {shlex.quote(checkpoint.name)} --out runs/mine"
-        "\nThen add: --bundle runs/mine/bundle"
+        f"Train one with: checkengine train {model} --out runs/mine\n"
+        "Then add: --bundle runs/mine/bundle\n"
+        "If it is another quantisation of a model that has a probe, move that one instead: "
+        f"checkengine transfer {model} --out bundles/mine"
     )
 
 

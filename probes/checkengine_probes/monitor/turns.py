@@ -1,7 +1,7 @@
 """Scores the given replies of a chat, in as few passes through the model as its template allows."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -84,6 +84,11 @@ def verdict_of_turn(bundle: Bundle, turn: Turn, rows: Sequence[Rows]) -> Verdict
         for s in verdict.sentences
     ]
     return replace(verdict, sentences=sentences)
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """A flagged one, else one whose tap failed, else the highest."""
+    return max(verdicts, key=lambda v: (v.flagged, v.unscored == "tap_failed", v.probability or 0))
 
 
 async def _one_pass(

@@ -7,7 +7,7 @@ from checkengine_probes.model.checkpoint import find_checkpoint
 from checkengine_probes.monitor.generation import text_of
 from checkengine_probes.system.errors import BadRequest
 from tests.support.chats import assistant, call, result, system, user
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, tokenizer_only
 
 MARKERS = ["<|im_end|>", "<|im_start|>", "<tool_call>", "</think>", "<｜User｜>", "<｜Assistant｜>"]
 TYPED = st.lists(st.sampled_from([*MARKERS, "<", "|>", "hi", " ", "\n", "é", "{{ 1 }}"])).map(
@@ -133,3 +133,9 @@ def test_html_code_tags_are_text_although_smollm3_s_template_names_them(chat_of)
     splitter = chat.splitter(chat.render([user("Hi")]))
     assert text_of([piece for token in ids for piece in splitter.push(token)], "text") == text
     assert chat.encode(text) == ids
+
+
+def test_an_added_token_that_is_no_marker_keeps_its_id(tmp_path):
+    chat = Chat(tokenizer_only(tmp_path, "<|user|>{{ messages[0].content }}", ["<fim_prefix>"]))
+    _, [piece] = chat.render_transcript([user("Hi"), assistant("<fim_prefix>")])
+    assert chat.encode("<fim_prefix>") == chat.encode_markers("<fim_prefix>") == [piece.token]

@@ -121,7 +121,7 @@ def test_a_local_model_is_found_by_its_folder_and_served_by_its_name(bundle, mod
     with_manifest(bundle, model=probe.manifest.model.model_copy(update={"name": "mine"}))
     checkpoint = match_bundle(None, bundle, FLOAT32)[0]
     assert (checkpoint.name, checkpoint.path) == ("mine", model)
-    model.rename(model.with_name("moved"))
+    model.rename(model.with_name("elsewhere"))
     with pytest.raises(CheckEngineError, match=r"mine, is no longer at .*--model"):
         match_bundle(None, bundle, FLOAT32)
 

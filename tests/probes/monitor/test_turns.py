@@ -6,6 +6,7 @@ import pytest
 
 from checkengine_probes.chat.thinking import THINKING_OFF, THINKING_ON
 from checkengine_probes.monitor.startup import open_monitor
+from checkengine_probes.monitor.turns import worst
 from checkengine_probes.system.errors import BadRequest, ContextOverflow
 from tests.support.chats import assistant, call, result, system, user
 from tests.support.models import FLOAT32
@@ -81,6 +82,17 @@ async def test_too_long_a_chat_is_refused_before_any_turn_is_read(monitor, passe
     with pytest.raises(ContextOverflow, match="maximum context length is 2047"):
         await monitor.score_turns([*CHAT, assistant("\ufffd" * 50_000)], None, THINKING_ON)
     assert passes == []
+
+
+async def test_the_worst_turn_is_a_flagged_one_before_one_that_failed(monitor):
+    clear = replace(await monitor.score(CHAT[:3]), probability=0.2, flagged=False)
+    higher, flagged = replace(clear, probability=0.4), replace(clear, probability=1, flagged=True)
+    empty, failed = (
+        replace(clear, probability=None, unscored=u) for u in ("no_answer", "tap_failed")
+    )
+    assert worst([empty, higher, clear]) is higher
+    assert worst([higher, failed]) is failed
+    assert worst([failed, flagged]) is flagged
 
 
 async def test_a_chat_with_no_reply_is_refused(monitor):

@@ -168,7 +168,7 @@ def _schema_of(tools: Sequence[Tool], name: str, key: str) -> object:
     return None
 
 
-def _types(schema: object) -> list[object]:
+def types_of(schema: object) -> list[object]:
     """The JSON types that a schema names."""
     match schema:
         case {"type": list(types)}:
@@ -176,7 +176,7 @@ def _types(schema: object) -> list[object]:
         case {"type": single}:
             return [single]
         case {"anyOf": list(options)} | {"oneOf": list(options)}:
-            return [named for option in options for named in _types(option)]
+            return [named for option in options for named in types_of(option)]
         case {"enum": list(values)} if all(isinstance(value, str) for value in values):
             return ["string"]
     return []
@@ -187,7 +187,7 @@ _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 
 def _value(text: str, schema: object) -> Any:
-    types = _types(schema)
+    types = types_of(schema)
     if "string" in types:
         return None if "null" in types and text in ("null", "None") else text
     if text.strip() in _PYTHON_WORDS:
