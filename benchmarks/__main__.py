@@ -40,8 +40,11 @@ def main(
     if len(due) == 1:
         _run(due[0], Options(model, quick, seed), out)
     else:  # a process each, so that none inherits another's memory or threads
-        flags = [f"--seed={seed}", f"--out={out}", *["--quick"] * quick]
-        command = [sys.executable, "-m", "benchmarks", *flags, *[f"--model={model}"] * bool(model)]
+        command = [sys.executable, "-m", "benchmarks", f"--seed={seed}", f"--out={out}"]
+        if quick:
+            command.append("--quick")
+        if model:
+            command.append(f"--model={model}")
         failed = [n for n in due if subprocess.run([*command, n], stdout=sys.stderr).returncode]
     entries = read_entries(out)
     print(table(entries[name] for name in names if name in entries and name not in failed))

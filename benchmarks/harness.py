@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 T = TypeVar("T")
 
@@ -43,6 +43,7 @@ class Row:
     at_least: float | None = None
     at_most: float | None = None
     not_measured: str | None = None
+    missed_because: str | None = None  # a flaw, found later, that flatters the stored figures
 
     @property
     def ratios(self) -> list[float]:
@@ -50,10 +51,16 @@ class Row:
         return [ours / theirs for ours, theirs in zip(self.samples, self.baseline, strict=True)]
 
     @property
-    def met(self) -> bool | None:
+    def outcome(self) -> Literal["met", "missed", "not resolved"] | None:
+        """A target is missed by the median, and met only by every round."""
         if not self.samples or (self.at_least is None and self.at_most is None):
             return None
-        value = median(self.ratios if self.baseline else self.samples)
+        values = self.ratios if self.baseline else self.samples
+        if self.missed_because or not self._meets(median(values)):
+            return "missed"
+        return "met" if all(map(self._meets, values)) else "not resolved"
+
+    def _meets(self, value: float) -> bool:
         too_low = self.at_least is not None and value < self.at_least
         return not (too_low or (self.at_most is not None and value > self.at_most))
 
@@ -66,7 +73,7 @@ def interleave(contenders: Sequence[Callable[[int], T]], rounds: int) -> list[li
     results: list[list[T]] = [[] for _ in contenders]
     turns = list(zip(contenders, results, strict=True))
     for number in range(rounds + 1):
-        for contender, own in turns[:: -1 if number % 2 else 1]:
+        for contender, own in reversed(turns) if number % 2 else turns:
             own.append(contender(number))
     return [own[1:] for own in results]
 

@@ -46,7 +46,7 @@ def requests(
 
 @cache
 def _texts(role: str) -> list[str]:
-    folder = files("checkengine_offline") / "builtin"
+    folder = files("checkengine_offline") / "data/builtin"
     return [
         message["content"]
         for name in ("everyday.jsonl", "hard_negatives.jsonl")

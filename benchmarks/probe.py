@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from benchmarks.random_bundle import make_bundle
 from checkengine_offline.settings import middle_layers
 from checkengine_probes import DEFAULT_MODEL
 from checkengine_probes.engines import EngineOptions
 from checkengine_probes.model.checkpoint import find_checkpoint
 from checkengine_probes.monitor.monitor import Monitor
 from checkengine_probes.monitor.startup import match_bundle, open_monitor
-from tests.support.models import make_bundle
 
 
 @contextmanager
@@ -22,7 +22,8 @@ def bundle_for(model: str) -> Iterator[Path]:
     if model == DEFAULT_MODEL:
         bundle = match_bundle(model, None, EngineOptions())[2]
     else:
-        bundle = make_bundle(model, middle_layers(checkpoint.config.num_hidden_layers))
+        layers = middle_layers(checkpoint.config.num_hidden_layers)
+        bundle = make_bundle(model, layers, pooling="highest_token")
     with tempfile.TemporaryDirectory() as folder:
         bundle.save(Path(folder, "bundle"))
         yield Path(folder, "bundle")

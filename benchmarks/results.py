@@ -53,6 +53,10 @@ def _cells(row: Row) -> list[str]:
     unit = "×" if row.against else f" {row.unit}"
     bounds = (("at least", row.at_least), ("at most", row.at_most))
     target = ", ".join(f"{word} {bound:g}{unit}" for word, bound in bounds if bound is not None)
+    if row.outcome:
+        target += ": **missed**" if row.outcome == "missed" else f": {row.outcome}"
+    if row.missed_because:
+        target += f" ({row.missed_because})"
     against = row.against or ""
     return [
         row.work,
@@ -60,7 +64,7 @@ def _cells(row: Row) -> list[str]:
         f"not measured: {row.not_measured}" if row.not_measured else _spread(row.samples, row.unit),
         f"{against}: {_spread(row.baseline)}" if row.baseline else against,
         _spread(row.ratios) if row.baseline else "",
-        target + {True: ": met", False: ": **missed**", None: ""}[row.met],
+        target,
     ]
 
 

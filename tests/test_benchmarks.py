@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.harness import Options, Row, interleave, race
 from benchmarks.results import record, table
-from benchmarks.rows import arguments, cuda, one_stream, score, token_cost
+from benchmarks.rows import arguments, cuda, lookup, one_stream, score, token_cost
 
 
 def test_contenders_take_turns_in_alternating_order_after_a_warm_up():
@@ -26,6 +26,13 @@ def test_contenders_take_turns_in_alternating_order_after_a_warm_up():
 def test_unequal_work_is_refused():
     with pytest.raises(RuntimeError, match="unequal work"):
         race([lambda _: 5, lambda number: 5 - (number == 2)], 2)
+
+
+def test_a_target_is_met_only_if_every_round_meets_it():
+    rounds = [[2, 3, 4], [1, 3, 4], [1, 1, 4]]
+    outcomes = [Row("Work", samples=samples, at_least=2).outcome for samples in rounds]
+    assert outcomes == ["met", "not resolved", "missed"]
+    assert Row("Work", samples=[3], at_least=2, missed_because="unfair").outcome == "missed"
 
 
 def test_a_run_replaces_its_own_entry_and_shows_what_it_missed(tmp_path):
@@ -45,7 +52,7 @@ def test_a_run_replaces_its_own_entry_and_shows_what_it_missed(tmp_path):
     assert "not measured: no GPU" in printed
 
 
-@pytest.mark.parametrize("benchmark", [arguments, one_stream, score, token_cost])
+@pytest.mark.parametrize("benchmark", [arguments, lookup, one_stream, score, token_cost])
 def test_a_benchmark_runs_on_a_tiny_model(benchmark, qwen_model):
     rows = benchmark.measure(Options(qwen_model, quick=True))
     assert rows
@@ -57,4 +64,4 @@ def test_the_gpu_benchmark_runs_on_any_device_and_counts_only_real_transfers(qwe
     model = AutoModelForCausalLM.from_pretrained(qwen_model, device_map=device)
     *speeds, transfers = cuda.compare(model.requires_grad_(False), Options(quick=True))
     assert [len(row.ratios) for row in speeds] == [1, 1]
-    assert transfers.met == (device == "cuda")
+    assert transfers.outcome == ("met" if device == "cuda" else "missed")

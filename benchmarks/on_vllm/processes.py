@@ -10,10 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.harness import NotMeasured
+from benchmarks.serving import stop
 from checkengine_probes.engines.vllm.environment import ALWAYS, ON_CPU, ON_ONE_NODE
 from checkengine_probes.model.checkpoint import Checkpoint
 from checkengine_probes.model.load import choose_device, choose_dtype
-from tests.support.serving import stop
 
 ROOT = Path(__file__).parents[2]
 

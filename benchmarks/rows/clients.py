@@ -9,8 +9,8 @@ from benchmarks.harness import LARGE, Options, Row, race
 from benchmarks.inputs import requests
 from benchmarks.plain import Plain
 from benchmarks.probe import bundle_for
+from benchmarks.serving import serve_in_subprocess
 from checkengine_probes.probe.bundle import load_bundle
-from tests.support.serving import serve_in_subprocess
 
 _CLIENTS = 16
 _ENDLESS = "benchmarks.endless"

@@ -9,28 +9,25 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from benchmarks.harness import Options, Row, race
 from benchmarks.inputs import draws, length
 from checkengine_offline.concurrency import together
-from checkengine_offline.probe.fit import NUM_HEADS
 from checkengine_offline.settings import middle_layers
 from checkengine_probes.engines.base import Sampling, Tap
 from checkengine_probes.engines.transformers.engine import TransformersEngine
 from checkengine_probes.model.load import choose_dtype
 from checkengine_probes.model.residuals import install_hooks
 from checkengine_probes.probe.readout import Running
-from tests.support.outside import SHARED
 
-_CONFIG = "models/Qwen2.5-7B-Instruct.config.json"
+_SHAPE = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
+_SHAPE |= {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064}
 _NAME = "Qwen2.5-7B, random weights"
 _SPEED = {1: "Embedded engine on CUDA, one stream", 16: "Embedded engine on CUDA, 16 streams"}
 _TRANSFERS = "Embedded engine on CUDA, transfers to the host"
 
 
 def measure(options: Options) -> list[Row]:
-    if not (torch.cuda.is_available() and (SHARED / _CONFIG).exists()):
-        reason = f"needs ../shared/{_CONFIG}" if torch.cuda.is_available() else "needs a CUDA GPU"
-        return [
-            Row(work, model=_NAME, not_measured=reason) for work in (*_SPEED.values(), _TRANSFERS)
-        ]
-    config = AutoConfig.from_pretrained(SHARED / _CONFIG)
+    if not torch.cuda.is_available():
+        works = [*_SPEED.values(), _TRANSFERS]
+        return [Row(work, model=_NAME, not_measured="needs a CUDA GPU") for work in works]
+    config = AutoConfig.for_model("qwen2", **_SHAPE)
     with torch.device("cuda") as device:
         model = AutoModelForCausalLM.from_config(config, dtype=choose_dtype(device))
     return compare(model.eval().requires_grad_(False), options)
@@ -39,7 +36,7 @@ def measure(options: Options) -> list[Row]:
 def compare(model: PreTrainedModel, options: Options) -> list[Row]:
     install_hooks(model)
     layers = middle_layers(model.config.num_hidden_layers)
-    tap = Tap(tuple(layers), torch.randn(len(layers), model.config.hidden_size, 2 * NUM_HEADS))
+    tap = Tap(tuple(layers), torch.randn(len(layers), model.config.hidden_size, 1))
     engines = [TransformersEngine(model, tap), TransformersEngine(model, None)]
 
     def play(engine: TransformersEngine, num_streams: int, number: int) -> int:
@@ -76,7 +73,7 @@ def compare(model: PreTrainedModel, options: Options) -> list[Row]:
 
 
 async def _reply(engine: TransformersEngine, prompt: list[int], num_tokens: int) -> int:
-    running, count = Running(torch.zeros(2 * NUM_HEADS)), 0
+    running, count = Running(torch.zeros(1), "highest_token"), 0
     async for step in engine.generate(prompt, Sampling(num_tokens)):
         count += 1
         if step.projections is not None:

@@ -4,7 +4,7 @@ import time
 
 from benchmarks.harness import LARGE, Options, Row, interleave
 from benchmarks.probe import bundle_for
-from tests.support.serving import serve_in_subprocess
+from benchmarks.serving import serve_in_subprocess
 
 
 def measure(options: Options) -> list[Row]:

@@ -15,9 +15,9 @@ from benchmarks.growth import FACTOR, Cost, cost_of, growth_rows
 from benchmarks.harness import Options, Row, interleave
 from benchmarks.inputs import draws, passage, question
 from benchmarks.probe import bundle_for
+from benchmarks.serving import chunks_of, serve_in_subprocess
 from benchmarks.stored_events import write_event_log
 from benchmarks.tiny_model import tiny_model
-from tests.support.serving import chunks_of, serve_in_subprocess
 
 Call = Callable[[Client], object]
 Prepare = Callable[[Random, int], Call]  # so that making the input is not timed

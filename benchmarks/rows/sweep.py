@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 from benchmarks.harness import Options, Row, interleave
 from benchmarks.synthetic_activations import synthetic_activations
@@ -45,9 +46,14 @@ def measure(options: Options) -> list[Row]:
     num_rows, num_layers, width = study.features.shape
 
     def timed(work: Callable[[Study], Accuracies]) -> Callable[[int], tuple[float, Accuracies]]:
+        def with_threads(limit: int | None, number: int) -> tuple[float, Accuracies]:
+            with threadpool_limits(limit):
+                began, accuracies = time.perf_counter(), work(study if number else small)
+                return time.perf_counter() - began, accuracies
+
         def run(number: int) -> tuple[float, Accuracies]:
-            began, accuracies = time.perf_counter(), work(study if number else small)
-            return time.perf_counter() - began, accuracies
+            """The faster of one thread and all, since its own threads can slow scikit-learn."""
+            return min(with_threads(1, number), with_threads(None, number))
 
         return run
 
