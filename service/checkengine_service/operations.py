@@ -17,17 +17,16 @@ if TYPE_CHECKING:  # it imports torch, which reading the log has no need of
 class Operations:
     """Two in one process share nothing. Call everything from the event loop.
 
-    Construction opens the log, so a bad path fails before the model loads. Turn
-    `process_metrics` off inside a server that reports its own.
+    Construction opens the log, so a bad path fails before the model loads.
     """
 
     recorder: Recorder  # from `start` on
 
-    def __init__(self, settings: OperationsSettings, *, process_metrics: bool = True) -> None:
+    def __init__(self, settings: OperationsSettings) -> None:
         url = settings.redis_url
         self._settings, self._model = settings, ""
         self._redis = redis_client(url.get_secret_value()) if url else None
-        self.metrics = ServiceMetrics(of_process=process_metrics)
+        self.metrics = ServiceMetrics()
         self.log = EventLog(settings, self._redis)
         self.rate_limit = RateLimit(settings.rate_limit, self._redis)
 

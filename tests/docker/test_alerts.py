@@ -29,7 +29,7 @@ def run(minutes, replies=(), *, every=1, model="a", bound=0.01, median=0.1, p90=
     threshold = Threshold.model_construct(
         value=0.9, certified=True, false_alarm_bound=bound, **benign
     )
-    service = ServiceMetrics(of_process=False)
+    service = ServiceMetrics()
     metrics = ReplyMetrics(model, f"{bound}-{median}", threshold, 300)
     service.by_model[model] = metrics.registry
     load = QueueState(0, state.get("queued", 0), 10, state.get("ready", True))

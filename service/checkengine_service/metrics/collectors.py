@@ -78,12 +78,11 @@ class State(Collector):
 class ServiceMetrics(Collector):
     """The HTTP answers, and the series of every model that is watched."""
 
-    def __init__(self, *, of_process: bool) -> None:
+    def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]  # they double the series
         self.by_model: dict[str, Collector] = {}
         self._registry = registry = CollectorRegistry()
-        if of_process:
-            ProcessCollector(registry=registry)
+        ProcessCollector(registry=registry)
         self._requests = Counter(
             "checkengine_requests_total", "HTTP answers.", ["route", "status"], registry=registry
         )
