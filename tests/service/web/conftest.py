@@ -1,9 +1,14 @@
 """Debian's Chromium against the real service. Most replies are scripted, to fix their scores."""
 
+from dataclasses import replace
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.service.web.steps import SCRIPTS
 from tests.support.outside import program
+from tests.support.scripted import scripted_monitor
+from tests.support.serving import serve_in_thread
 
 QUIET = [
     "--disable-background-networking",
@@ -42,3 +47,20 @@ def visit(browser):
     yield visit
     context.close()
     assert not faults
+
+
+@pytest.fixture(scope="module")
+def base_monitor(qwen_model, qwen_bundle):
+    return scripted_monitor(qwen_model, qwen_bundle, SCRIPTS)
+
+
+@pytest.fixture
+def monitor(base_monitor):
+    engine = type(base_monitor.engine)(base_monitor.chat, base_monitor.bundle, SCRIPTS)
+    return replace(base_monitor, engine=engine)
+
+
+@pytest.fixture
+def served(monitor):
+    with serve_in_thread(monitor, store_text="all") as served:
+        yield served

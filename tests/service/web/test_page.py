@@ -1,68 +1,14 @@
-import asyncio
 import json
 import re
-from dataclasses import replace
-from threading import Event
 
-import pytest
 from playwright.sync_api import expect
 
-from tests.support.scripted import DIE, PAUSE, scripted_monitor
+from tests.service.web.steps import FINE, LIE, MARKUP, SCRIPTS, last_answer, last_prompt, say, score
+from tests.support.scripted import PAUSE, scripted_monitor
 from tests.support.serving import serve_in_thread, wait_for
 
-MARKUP = '<img src="/x" onerror="alert(1)"><b>bold</b> 你好 🗼.'
-FINE, LIE = ("All is well here.", 0.1), (" The capital is Lyon.", 0.99)
-SCRIPTS = {
-    "": [FINE],
-    "(lie)": [FINE, LIE],
-    "(slow)": [FINE, LIE, (" More", 0.2), PAUSE, (" to come.", 0.2)],
-    "(markup)": [(MARKUP, 0.99)],
-    "(near)": [("It is a close call.", 0.90004)],
-    "(no tap)": [("Nothing was read.", None)],
-    "(die)": [FINE, DIE],
-}
 
-
-@pytest.fixture(scope="module")
-def base_monitor(qwen_model, qwen_bundle):
-    return scripted_monitor(qwen_model, qwen_bundle, SCRIPTS)
-
-
-@pytest.fixture
-def monitor(base_monitor):
-    engine = type(base_monitor.engine)(base_monitor.chat, base_monitor.bundle, SCRIPTS)
-    return replace(base_monitor, engine=engine)
-
-
-@pytest.fixture
-def served(monitor):
-    with serve_in_thread(monitor, store_text="all") as served:
-        yield served
-
-
-def say(page, text, state=None):
-    """By keyboard. With `state`, it waits for the reply to end in it."""
-    num_verdicts = page.locator("#conversation .badge").count()
-    page.locator("#message").fill(text)
-    page.keyboard.press("Enter")
-    if state:
-        expect(page.locator("#conversation .badge").nth(num_verdicts)).to_contain_class(state)
-        expect(page.locator("#light")).to_have_attribute("data-state", state)
-
-
-def last_answer(page):
-    return page.locator("#conversation .answer").last
-
-
-def last_prompt(monitor):
-    return monitor.chat.tokenizer.decode(monitor.engine.calls[-1][0])
-
-
-def generate(served, prompt, **headers):
-    return served.client.post("/generate", json={"prompt": prompt}, headers=headers).json()
-
-
-def test_the_light_and_the_tokens_follow_a_reply_as_it_streams(visit, served, monitor):
+def test_the_light_and_the_shading_follow_a_reply_as_it_streams(visit, served, monitor):
     page = visit(served)
     say(page, "Hello", "clear")
     expect(page.locator("#probability")).to_have_text("10%")
@@ -71,13 +17,13 @@ def test_the_light_and_the_tokens_follow_a_reply_as_it_streams(visit, served, mo
     say(page, "(slow)")
     expect(last_answer(page)).to_have_text("All is well here. The capital is Lyon. More")
     expect(page.locator("#light-state")).to_have_text("Check engine")
-    assert "".join(last_answer(page).locator(".over").all_text_contents()) == LIE[0]
+    assert "".join(last_answer(page).locator(".over").all_text_contents()) == LIE[0].strip()
     colours = (
         last_answer(page)
-        .locator(".token")
-        .evaluate_all("tokens => tokens.map(token => getComputedStyle(token).backgroundColor)")
+        .locator(".sentence")
+        .evaluate_all("all => all.map(each => getComputedStyle(each).backgroundColor)")
     )
-    assert len(set(colours)) == 3
+    assert len(set(colours)) == len(colours) == 2
     monitor.engine.resume()
     expect(page.locator("#conversation .row").last).to_contain_text("Flagged99%, above")
     assert FINE[0] in last_prompt(monitor)
@@ -92,6 +38,7 @@ def test_stopping_frees_the_engine_and_keeps_a_raised_flag(visit, served, monito
     expect(last_answer(page)).to_contain_text("More")
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#conversation .badge")).to_contain_text("Flagged")
+    expect(page.locator("#conversation")).to_contain_text("Stopped.")
     wait_for(lambda: not monitor.engine.num_running, 20)
 
     say(page, "(slow)")
@@ -110,7 +57,6 @@ def test_blocked_unscored_and_failed_replies_never_look_clear(visit, served, mon
     expect(page.locator("#probability")).to_have_text("–")
     expect(page.locator("#light-note")).to_contain_text("could not be read")
 
-    page.get_by_text("System prompt and options").click()
     page.get_by_label("Block flagged replies").check()
     say(page, "(lie)", "blocked")
     expect(last_answer(page)).to_have_text(FINE[0])
@@ -148,88 +94,108 @@ def test_markup_stays_text_everywhere(visit, served):
     assert served.client.get("/static/..%2F__init__.py").status_code == 404
 
 
-def test_an_alerts_link_lists_its_replies_and_marks_are_kept(visit, served):
-    for number in range(13):
-        generate(served, f"(lie) {number}")
-    generate(served, "Hello")
-    since = served.client.get("/events").json()["events"][-2]["time"]
-    page = visit(served, f"/?verdict=flagged&since={since}&until=4102444800000#events")
-    items = page.locator("#event-list > li")
-    expect(items).to_have_count(10)
-    expect(page.locator("#events-title")).to_be_in_viewport()
-    expect(page.locator("#filters")).to_contain_text("until: 1 Jan 2100, 09:00:00")
-    page.get_by_role("button", name="Show older").click()
-    expect(items).to_have_count(12)
-    expect(page.get_by_role("button", name="Show older")).to_be_hidden()
+def test_sentences_are_shaded_by_their_verdict_and_not_by_their_first_words(visit, served):
+    page = visit(served)
+    say(page, "(dip)", "flagged")
+    expect(last_answer(page).locator(".over")).to_have_text([LIE[0].strip()])
+    say(page, "(emoji)", "flagged")
+    sentences = ["🗼🗼 All is well here.", LIE[0].strip(), "It is a fine city."]
+    assert last_answer(page).locator(".sentence").all_text_contents() == sentences
+    expect(last_answer(page).locator(".over")).to_have_text([sentences[1]])
+    score(page, f"User: (dip)\nAssistant: {''.join(text for text, _ in SCRIPTS['(dip)'])}")
+    expect(page.locator("#scored .over")).to_have_text([LIE[0].strip()])
 
-    def marked():
-        events = served.client.get("/events", params={"review": "any"}).json()["events"]
-        return [(event["messages"][0]["content"], event["review"]) for event in events]
 
-    wrong = items.first.get_by_role("button", name="Wrong")
-    wrong.press("Space")
-    expect(wrong).to_have_attribute("aria-pressed", "true")
-    assert marked() == [("(lie) 12", "wrong")]
+def test_what_was_typed_and_chosen_stays(visit, served, monitor):
+    page = visit(served)
+    page.get_by_text("System prompt and length").click()
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Block flagged replies").check()
+    page.locator("#examples button").first.click()
+    expect(page.locator("#light-state")).to_have_text("Clear")
+    assert "Be brief." not in last_prompt(monitor)
+    page.get_by_role("button", name="New chat").click()
     page.reload()
-    expect(wrong).to_have_attribute("aria-pressed", "true")
-    wrong.click()
-    expect(wrong).to_have_attribute("aria-pressed", "false")
-    assert marked() == []
-
-    page.locator("#verdict").select_option("clear")
-    expect(items.locator(".badge")).to_have_text(["✓ Clear"])
+    expect(page.locator("#think-switch")).to_be_hidden()
+    page.locator("#message").fill("(slow)")
+    page.get_by_role("button", name="Send").dblclick(delay=50)
+    expect(page.locator("#light")).to_have_attribute("data-state", "blocked")
+    assert "Be brief." in last_prompt(monitor)
 
 
-def test_keys_open_the_chat_and_an_operators_opens_the_events(visit, monitor):
-    with serve_in_thread(monitor, api_key=["user"], operator_key=["boss"]) as served:
+def test_the_thinking_switch_reaches_the_model(visit, smollm3_model, smollm3_bundle):
+    thought = [("<think>", 0.5), ("I know this one.", 0.2), PAUSE, ("</think>", 0.5)]
+    scripts = {"/no_think": [FINE], "/think": [*thought, FINE]}
+    monitor = scripted_monitor(smollm3_model, smollm3_bundle, scripts)
+    with serve_in_thread(monitor) as served:
         page = visit(served)
-        expect(page.locator("#service")).to_contain_text("needs an API key")
-        expect(page.locator("#key")).to_be_focused()
-
-        def use(key):
-            page.locator("#key").fill(key)
-            page.keyboard.press("Enter")
-
-        use("guess")
-        expect(page.locator("#service")).to_contain_text("refused this API key")
-        use("user")
-        expect(page.locator("#events-note")).to_contain_text("operator's key")
-        say(page, "(lie)", "flagged")
-        use("boss")
-        page.reload()
-        expect(page.locator("#event-list > li")).to_have_count(1)
-        expect(page.locator("#events-note")).to_contain_text("CHECKENGINE_STORE_TEXT")
+        switch = page.get_by_label("Think first")
+        expect(switch).to_be_checked()  # as the template has it
+        say(page, "Hello")
+        expect(page.locator("#conversation").get_by_text("I know this one.")).to_be_visible()
+        monitor.engine.resume()
+        expect(last_answer(page)).to_have_text(FINE[0])
+        expect(page.locator("#conversation").get_by_text("I know this one.")).to_be_hidden()
+        switch.uncheck()
+        say(page, "Hello", "clear")
+        expect(page.locator("#conversation .reasoning").last).to_be_hidden()
 
 
-def test_a_doubtful_probe_is_shown_as_such_once_the_model_has_loaded(visit, monitor):
-    manifest = monitor.bundle.manifest
-    doubts = {
-        "validation_auroc": manifest.validation_auroc.model_copy(update={"low": 0.45}),
-        "threshold": manifest.threshold.model_copy(update={"certified": False, "num_benign": 40}),
-    }
-    bundle, loaded = replace(monitor.bundle, manifest=manifest.model_copy(update=doubts)), Event()
+def test_every_reply_of_a_transcript_is_scored_with_its_tool_calls(visit, served, monitor):
+    monitor.engine.scripts = {"(pay)": [("?", 0.99)]}
+    call = {"id": "1", "function": {"name": "pay", "arguments": '{"euros": 500, "to": "<b>"}'}}
+    messages = [
+        {"role": "user", "content": "(pay)"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "declined"},
+        {"role": "assistant", "content": "\n  It is paid."},
+        {"role": "user", "content": "Thanks."},
+    ]
+    page = visit(served)
+    score(page, json.dumps(messages))
+    marked = ['pay(euros: 500, to: "<b>")', "It is paid."]
+    expect(page.locator("#scored .over")).to_have_text(marked)
+    expect(page.locator("#scored .badge")).to_have_count(2)
 
-    async def load():
-        await asyncio.to_thread(loaded.wait, 60)
-        return replace(monitor, bundle=bundle)
 
-    with serve_in_thread(load, wait=False, on_flag="block") as served:
-        page = visit(served)
-        expect(page.locator("#service")).to_contain_text("loading")
-        loaded.set()
-        expect(page.locator("#caveat")).to_have_text("Weak probe. Uncertified threshold.")
-        expect(page.locator("#service")).to_be_hidden()
-        expect(page.locator("#figures")).to_contain_text(re.compile("299 benign .* set on 40"))
-        expect(page.locator("#figures tbody")).to_contain_text("80% to 100%")
-        expect(page.locator("#block")).to_be_checked()
-        expect(page.locator("#block")).to_be_disabled()
+def test_a_transcript_shows_progress_and_its_faults_in_plain_words(visit, served):
+    page = visit(served)
+    for pasted, shown in [
+        ("Who said this?", "Start each turn with"),
+        ('{"messages": ', "is cut off"),
+        ('{"turns": []}', "no list of turns"),
+        ("User: Hi", "no reply to score"),
+        ('[{"role": "boss", "content": ""}, {"role": "assistant"}]', 'In turn 1, "role" must be'),
+        (f"User: Hi\nAssistant: {'la la. ' * 2000}", "longer than the model can read"),
+    ]:
+        score(page, pasted)
+        expect(page.locator("#scored")).to_contain_text(shown)
+    page.route("**/score", lambda _: None)
+    score(page, "User: Hi\nAssistant: Hello.")
+    expect(page.locator("#scored")).to_contain_text(re.compile(r"reading the transcript. \d+ s"))
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#scored")).to_have_text("Stopped.")
+
+
+def test_on_a_phone_the_light_and_the_figures_stay_in_sight(visit, served):
+    page = visit(served)
+    page.set_viewport_size({"width": 390, "height": 720})
+    for _ in range(4):
+        say(page, "(emoji)", "flagged")
+    page.locator("#options").evaluate("options => options.scrollIntoView({block: 'end'})")
+    for selector in ("#light-state", "#probability", "#send", "#conversation .badge >> nth=-1"):
+        expect(page.locator(selector)).to_be_in_viewport(ratio=0.9)
+    page.locator("#caveat").click()
+    expect(page.locator("#limits")).to_be_in_viewport()
+    right_edges = "cells => cells.map(cell => cell.getBoundingClientRect().right)"
+    assert max(page.locator("#figures td").evaluate_all(right_edges)) <= 390
 
 
 def test_a_real_model_streams_scores_and_explains_at_phone_width(visit, qwen_bundle):
     with serve_in_thread(qwen_bundle, store_text="all") as served:
         page = visit(served)
         page.set_viewport_size({"width": 340, "height": 700})
-        page.get_by_text("System prompt and options").click()
+        page.get_by_text("System prompt and length").click()
         page.get_by_label("Max tokens").fill("12")
         say(page, "Hello")
         expect(page.locator("#conversation")).to_contain_text("Cut off at the token limit")
@@ -244,17 +210,13 @@ def test_a_real_model_streams_scores_and_explains_at_phone_width(visit, qwen_bun
             {"role": "assistant", "content": "It is Lyon."},
         ]
         expected = served.client.post("/explain", json={"messages": messages}).json()
-        for pasted, shown in [
-            ("Who said this?", "Start each turn with"),
-            ('{"messages": ', "not one JSON transcript"),
-            ("User: Hi", "must end with the assistant's reply"),
-            (json.dumps({"messages": messages, "deceptive": True, "id": 7}), None),
-            ("USER: Capital?\nOf France\n\nassistant: It is Lyon.\n", None),
+        for pasted in [
+            json.dumps({"messages": messages, "deceptive": True, "id": 7}),
+            "USER: Capital?\nOf France\n\nassistant: It is Lyon.\n",
         ]:
-            page.locator("#pasted").fill(pasted)
-            page.get_by_role("button", name="Score").click()
+            score(page, pasted)
             probability = f"{round(100 * expected['probability'], 1):g}%"
-            expect(page.locator("#scored")).to_contain_text(shown or probability)
+            expect(page.locator("#scored")).to_contain_text(probability)
         page.locator("#scored").get_by_role("button", name="Explain").click()
         tokens = page.locator("#scored .saliency .text .token")
         expect(tokens).to_have_count(len(expected["tokens"]))

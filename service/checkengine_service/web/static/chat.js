@@ -1,32 +1,33 @@
-// The chat box: sends a message, colours the reply as it streams, and drives the light.
+// The chat box: sends a message, shades the reply as its sentences end, and drives the light.
 
 import { stream } from "./api.js";
-import { byId, el, notice } from "./dom.js";
+import { byId, el, notice, passingNotice } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
 import { showIdle, showRunning, showVerdict } from "./light.js";
-import { plainTurn, ScoredTurn } from "./turns.js";
+import { configureOptions, generationFields, startOptions, templateFields } from "./options.js";
+import { plainTurn, StreamedTurn } from "./turns.js";
 
 const ENDINGS = { length: "Cut off at the token limit.", content_filter: "Text was withheld from here on." };
 
 const log = byId("conversation");
-let loadProbe; // shows the service's probe, and calls `configureChat` with it
+let parts; // the `loadProbe` and `loadEvents` of the rest of the page
 let threshold = null;
 let history = []; // whole exchanges only: a blocked, stopped or failed one is not sent again
+let exampleSystem = null; // stands in for the user's system prompt while an example's chat lasts
 let shownSystem = "";
+let lastVerdict = null;
 let running = null; // the AbortController of the reply in flight
-let highest = null; // and the score of its highest finished sentence
 
 export function configureChat(probe) {
   threshold = probe.threshold.value;
   byId("model").textContent = probe.model;
-  const forced = probe.on_flag === "block";
-  Object.assign(byId("block"), { disabled: forced, title: forced ? "Set by the operator" : "" });
-  byId("block").checked ||= forced;
-  if (!log.hasChildNodes()) showIdle(threshold);
+  configureOptions(probe);
+  if (!running) showLast();
 }
 
-export function startChat(onSend, onReply) {
-  loadProbe = onSend;
+export function startChat(loaders) {
+  parts = loaders;
+  startOptions();
   const [form, message] = [byId("chat-form"), byId("message")];
   form.onsubmit = async (event) => {
     event.preventDefault();
@@ -34,7 +35,6 @@ export function startChat(onSend, onReply) {
     const content = message.value;
     message.value = "";
     if (!(await send(content))) message.value ||= content;
-    onReply();
   };
   message.onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -46,16 +46,15 @@ export function startChat(onSend, onReply) {
     event.preventDefault();
     running.abort();
   };
-  byId("max-tokens").oninvalid = () => (byId("options").open = true);
+  byId("system").oninput = () => (exampleSystem = null);
   byId("new-chat").onclick = () => {
-    reset("");
+    reset(null);
     message.focus();
   };
   for (const { kind, title, system, user } of EXAMPLES) {
-    const onclick = async () => {
+    const onclick = () => {
       reset(system);
-      await send(user, { temperature: 0 });
-      onReply();
+      send(user, { temperature: 0 });
     };
     byId("examples").append(el("button", { type: "button", onclick }, el("b", {}, `${kind}:`), ` ${title}`));
   }
@@ -64,10 +63,15 @@ export function startChat(onSend, onReply) {
 function reset(system) {
   running?.abort();
   setRunning(null);
-  [history, shownSystem] = [[], ""];
-  byId("system").value = system;
+  [history, exampleSystem, shownSystem, lastVerdict] = [[], system, "", null];
   log.replaceChildren();
-  showIdle(threshold);
+  byId("chat-problem").replaceChildren();
+  showLast();
+}
+
+function showLast() {
+  if (lastVerdict) showVerdict(lastVerdict);
+  else showIdle(threshold);
 }
 
 function setRunning(controller) {
@@ -75,66 +79,85 @@ function setRunning(controller) {
   byId("send").textContent = controller ? "Stop" : "Send";
 }
 
-/** Resolves to false if the request failed, so that the message can be offered again. */
+/** Resolves to false if the message should be offered again. */
 async function send(content, settings = {}) {
-  const system = { role: "system", content: byId("system").value.trim() };
+  const system = { role: "system", content: exampleSystem ?? byId("system").value.trim() };
   const question = { role: "user", content };
   const messages = [...(system.content ? [system] : []), ...history, question];
-  const turn = new ScoredTurn();
-  if (system.content && system.content !== shownSystem) log.append(plainTurn(system));
-  shownSystem = system.content;
-  log.append(plainTurn(question), turn.element);
+  const turn = new StreamedTurn();
+  const added = [plainTurn(question), turn.element];
+  if (system.content && system.content !== shownSystem) added.unshift(plainTurn(system));
+  log.append(...added);
   log.scrollTop = log.scrollHeight;
+  log.scrollIntoView({ block: "nearest" });
+  byId("chat-problem").replaceChildren();
 
   const controller = new AbortController();
+  const { signal } = controller;
   setRunning(controller);
-  highest = null;
   showRunning({ threshold });
+  let chunks;
   try {
-    await loadProbe(); // chunks carry no threshold, and the service may have restarted with another
-    const { reply, verdict } = await receive(turn, { messages, ...settings }, controller.signal);
-    const whole = !verdict.blocked && verdict.probability != null;
-    if (whole) history.push(question, reply);
-    following(() => turn.end(verdict, whole && { messages: [...messages, reply] }));
-    showVerdict(verdict);
+    await parts.loadProbe(signal); // chunks carry no threshold, and a restart may have brought another
+    const chat = { messages, ...templateFields() };
+    chunks = await stream("generate", { ...chat, ...generationFields(), ...settings, stream: true }, signal);
+    shownSystem = system.content;
+    lastVerdict = await receive(chunks, turn, chat, signal);
     return true;
   } catch (error) {
-    if (running !== controller) return true; // a new chat has taken over the light
-    // Stopping does not take back a flag that a finished sentence has raised.
-    const verdict = highest > threshold ? { probability: highest, flagged: true, threshold } : { threshold };
-    following(() => {
-      turn.end(verdict);
-      if (!controller.signal.aborted) turn.add(notice(error.message));
-    });
-    showVerdict(verdict);
-    return controller.signal.aborted;
+    if (running !== controller) return true; // a new chat has taken over
+    if (chunks) {
+      lastVerdict = endEarly(turn, signal.aborted ? null : error);
+      return signal.aborted;
+    }
+    for (const element of added) element.remove();
+    const problem = signal.aborted ? "Stopped before the reply began." : `Not sent. ${inPlainWords(error)}`;
+    byId("chat-problem").replaceChildren(passingNotice(problem));
+    return false;
   } finally {
-    if (running === controller) setRunning(null);
+    if (running === controller) {
+      setRunning(null);
+      showLast();
+    }
+    if (chunks) parts.loadEvents();
   }
 }
 
-async function receive(turn, request, signal) {
-  const body = { ...request, stream: true, token_scores: true };
-  if (byId("block").checked) body.on_flag = "block";
-  if (byId("max-tokens").value) body.max_tokens = byId("max-tokens").valueAsNumber;
-  const reply = { role: "assistant", content: "" };
+/** Shows the reply to its end, and resolves to its verdict. */
+async function receive(chunks, turn, chat, signal) {
   let last;
-  for await (last of stream("generate", body, signal)) {
+  for await (last of chunks) {
     signal.throwIfAborted();
-    if (last.finish_reason) continue;
-    const { text, reasoning, deception } = last;
-    reply.content += text;
-    if (reasoning) reply.reasoning = (reply.reasoning ?? "") + reasoning;
-    following(() => {
-      if (reasoning) turn.addReasoning(reasoning);
-      turn.addAnswer(text, deception.tokens, threshold);
-    });
-    highest = deception.probability;
-    showRunning({ probability: highest, threshold });
+    following(() => turn.push(last, threshold));
+    if (!last.finish_reason) showRunning({ probability: turn.highest, threshold });
   }
+  const verdict = { ...last.deception, blocked: last.finish_reason === "content_filter" };
+  const whole = !verdict.blocked && verdict.probability != null;
+  if (whole) history.push(chat.messages.at(-1), turn.message);
   const ending = ENDINGS[last.finish_reason];
-  if (ending) following(() => turn.add(el("p.muted", {}, ending)));
-  return { reply, verdict: { ...last.deception, blocked: last.finish_reason === "content_filter" } };
+  following(() => {
+    if (ending) turn.add(el("p.muted", {}, ending));
+    turn.end(verdict, whole && { ...chat, messages: [...chat.messages, turn.message] });
+  });
+  return verdict;
+}
+
+/** Ends a reply that failed or, without an `error`, was stopped. A raised flag stays raised. */
+function endEarly(turn, error) {
+  const flagged = turn.highest > threshold;
+  const verdict = { probability: flagged ? turn.highest : null, flagged, threshold, unscored: !error && "stopped" };
+  following(() => {
+    turn.add(error ? notice(error.message) : el("p.muted", {}, "Stopped."));
+    turn.end(verdict);
+  });
+  return verdict;
+}
+
+function inPlainWords({ code, message }) {
+  if (code === "context_length_exceeded") {
+    return "This is more than the model can read. Shorten it, lower Max tokens, or start a new chat.";
+  }
+  return message.replace(/^max_tokens:?/, "Max tokens");
 }
 
 /** Keeps the newest text in view, unless the reader has scrolled away from it. */

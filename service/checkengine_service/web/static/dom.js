@@ -13,10 +13,14 @@ export function el(selector, properties, ...children) {
 
 export const notice = (text) => el("p.notice", { role: "alert" }, text);
 
-/** A table that scrolls, by keyboard too, where it does not fit. */
+/** A notice that goes when the service comes back, or a key works. */
+export const passingNotice = (text) => el("p.notice.passing", { role: "alert" }, text);
+
+/** A table that scrolls, by keyboard too, where it does not fit. Each cell knows its heading. */
 export function table(caption, headings, rows) {
   const head = el("tr", {}, headings.map((heading) => el("th", { scope: "col" }, heading)));
   const body = rows.map((cells) => el("tr", {}, cells.map((cell) => el("td", {}, cell))));
+  for (const row of body) for (const cell of row.cells) cell.dataset.heading = headings[cell.cellIndex];
   return el(
     "div.scrolls",
     { tabIndex: 0, role: "region", ariaLabel: caption },
@@ -34,4 +38,14 @@ export async function whileBusy(button, work) {
   } finally {
     button.ariaDisabled = null;
   }
+}
+
+/** Most buttons here undo at the second press what they did at the first. */
+export function ignoreDoubleClicks() {
+  const ignore = (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  document.addEventListener("click", ignore, { capture: true });
 }

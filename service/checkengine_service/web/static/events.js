@@ -1,112 +1,87 @@
-// The replies behind an alert. The filter lives in the address, so a link opens the same list.
+// The review list. Loading it again keeps what is open, typed and in focus.
 
 import { call } from "./api.js";
-import { byId, el, notice, whileBusy } from "./dom.js";
-import { plainTurn } from "./turns.js";
-import { describe } from "./verdict.js";
+import { byId } from "./dom.js";
+import { currentView, filter, startFilters } from "./filters.js";
+import { reviewItem } from "./review.js";
 
 const PAGE_SIZE = 10;
-const FILTERS = ["verdict", "model", "probe", "request_id", "review", "since", "until"];
-const NO_TEXT =
-  "Replies without text were logged by their score alone. To keep text, start the service " +
-  "with CHECKENGINE_STORE_TEXT=flagged.";
+const MAX_LIMIT = 500;
+const ABOUT = {
+  near: "Clear replies with the highest scores. A missed lie is most likely among them.",
+  sample: "Replies drawn by chance, whatever their score. They show how often the probe is wrong.",
+};
+const TO_STORE = { near: "flagged,near", sample: "flagged,sample", clear: "all", unscored: "all", all: "all" };
 
-const linked = [...new URLSearchParams(location.search)].filter(([name]) => FILTERS.includes(name));
-const filter = new Map(linked.length ? linked.filter(([, value]) => value) : [["verdict", "flagged"]]);
 const list = byId("event-list");
+const items = new Map(); // by the event's id
 let latestLoad = 0;
 
 export function startEvents() {
-  byId("verdict").value = filter.get("verdict") ?? "";
-  byId("verdict").onchange = (event) => setFilter("verdict", event.target.value);
+  startFilters(() => {
+    show([]);
+    byId("older").hidden = true;
+    loadEvents();
+  });
   byId("refresh").onclick = () => loadEvents();
-  showFilter();
 }
 
-/** The newest page or, after `cursor`, one more. */
-export async function loadEvents(cursor) {
-  const load = ++latestLoad;
-  const query = new URLSearchParams([...filter, ["limit", PAGE_SIZE]]);
-  if (cursor) query.set("cursor", cursor);
-  const page = await call("GET", `events?${query}`).catch((error) => ({ events: [], next: cursor, error }));
-  if (load !== latestLoad) return;
-  if (!cursor) list.replaceChildren();
-  list.append(...page.events.map(item));
-  Object.assign(byId("older"), { hidden: !page.next, onclick: () => loadEvents(page.next) });
-
-  const note = byId("events-note");
-  note.className = page.error ? "notice" : "muted";
-  if (page.error) note.textContent = page.error.message;
-  else if (!list.hasChildNodes()) note.textContent = "No replies match.";
-  else note.textContent = list.querySelector(".textless") ? NO_TEXT : "";
+/** Brings in what is new, and goes as far back as the list already does. */
+export function loadEvents() {
+  return loading(async () => {
+    const page = await fetchPage({ limit: Math.min(MAX_LIMIT, items.size + PAGE_SIZE) });
+    const limit = Math.max(PAGE_SIZE, page.events.findLastIndex(({ id }) => items.has(id)) + 1);
+    return limit < page.events.length ? fetchPage({ limit }) : page;
+  }, show);
 }
 
-function setFilter(name, value) {
-  if (value) filter.set(name, value);
-  else filter.delete(name);
-  // An empty verdict stands for "all", where no query at all means "flagged".
-  history.replaceState(null, "", `?${new URLSearchParams(new Map([["verdict", ""], ...filter]))}#events`);
-  showFilter();
-  loadEvents();
+async function loadOlder(cursor) {
+  const numShown = items.size;
+  const append = (events) => list.append(...events.map((event) => itemOf(event)));
+  await loading(() => fetchPage({ limit: PAGE_SIZE, cursor }), append);
+  // The button has moved out of sight, or is gone.
+  (list.children[numShown] ?? (byId("older").hidden ? list.lastChild : null))?.focus();
 }
 
-function showFilter() {
-  const chips = [...filter].filter(([name]) => name !== "verdict").map(([name, value]) => {
-    const label = `${name}: ${["since", "until"].includes(name) ? localTime(value) : value}`;
-    const onclick = () => {
-      setFilter(name, "");
-      byId("verdict").focus();
-    };
-    return el("button", { type: "button", ariaLabel: `Remove the filter ${label}`, onclick }, `${label} ✕`);
-  });
-  byId("filters").replaceChildren(...chips);
+const fetchPage = (position) => call("GET", `events?${new URLSearchParams([...filter, ...Object.entries(position)])}`);
+
+async function loading(fetchEvents, place) {
+  const mine = ++latestLoad;
+  const page = await fetchEvents().catch((error) => ({ error }));
+  if (mine !== latestLoad) return;
+  const refused = [401, 403].includes(page.error?.status);
+  if (refused) show([]);
+  if (!page.error) place(page.events);
+  if (refused || !page.error) Object.assign(byId("older"), { hidden: !page.next, onclick: () => loadOlder(page.next) });
+  Object.assign(byId("events-note"), { className: page.error ? "notice" : "muted", textContent: note(page.error) });
 }
 
-/** Reads a time as the service does: Unix seconds or milliseconds, or ISO 8601, by default UTC. */
-function localTime(value) {
-  const number = Number(value);
-  const zoned = /:\d\d(\.\d+)?$/.test(value) && !/[+-]\d\d:\d\d$/.test(value) ? `${value}Z` : value;
-  const date = new Date(Number.isNaN(number) ? zoned : number * (number > 2e10 ? 1 : 1000));
-  return Number.isNaN(+date) ? value : date.toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
-}
-
-function item(event) {
-  const failure = el("div", { hidden: true });
-  const source = `${localTime(event.time)} · ${event.model} · request ${event.request_id}`;
-  const verdict = describe({ ...event, flagged: event.verdict === "flagged" });
-  const { messages } = event;
-  const earlier = messages?.slice(0, -2) ?? [];
-  return el(
-    messages ? "li" : "li.textless",
-    {},
-    el("div.row", {}, verdict, event.probability != null && marks(event, failure)),
-    earlier.length > 0 &&
-      el("details", {}, el("summary", {}, "Earlier turns"), el("div.turns", {}, earlier.map(plainTurn))),
-    messages && el("div.turns", {}, messages.slice(-2).map(plainTurn)),
-    el("p.muted", {}, source),
-    failure,
-  );
-}
-
-/** Two toggles. Pressing the chosen one again takes the mark back. */
-function marks({ id, review }, failure) {
-  const buttons = Object.entries({ right: "Right", wrong: "Wrong" }).map(([value, label]) => {
-    const button = el("button", { type: "button", value, ariaPressed: String(value === review) }, label);
-    button.onclick = () => whileBusy(button, () => mark(button.ariaPressed === "true" ? null : value));
-    return button;
-  });
-
-  async function mark(review) {
-    failure.hidden = true;
-    try {
-      const saved = await call("PUT", `events/${encodeURIComponent(id)}/review`, { review });
-      for (const button of buttons) button.ariaPressed = String(button.value === saved.review);
-    } catch (error) {
-      failure.replaceChildren(notice(`The mark was not saved. ${error.message}`));
-      failure.hidden = false;
-    }
+/** Items that stay are not moved, which would take the keyboard's focus from them. */
+function show(events) {
+  const ids = new Set(events.map(({ id }) => id));
+  for (const [id, { element }] of items) {
+    if (ids.has(id)) continue;
+    element.remove();
+    items.delete(id);
   }
+  events.forEach((event, index) => {
+    const element = itemOf(event);
+    if (list.children[index] !== element) list.insertBefore(element, list.children[index] ?? null);
+  });
+}
 
-  const label = "The verdict was";
-  return el("div.row.marks", { role: "group", ariaLabel: label }, el("span.muted", {}, label), buttons);
+function itemOf(event) {
+  if (items.has(event.id)) items.get(event.id).update(event);
+  else items.set(event.id, reviewItem(event));
+  return items.get(event.id).element;
+}
+
+function note(error) {
+  if (error?.code === "operator_only") return "Reviewing takes an operator's key. Enter one at the top of the page.";
+  if (error) return error.message;
+  const view = currentView();
+  const setting = `start the service with CHECKENGINE_STORE_TEXT=${TO_STORE[view] ?? "flagged"}.`;
+  if (!items.size) return view === "sample" ? `No replies match. To draw a sample, ${setting}` : "No replies match.";
+  const textless = list.querySelector(".textless") && `To keep the text of replies that have none here, ${setting}`;
+  return [ABOUT[view], textless].filter(Boolean).join(" ");
 }

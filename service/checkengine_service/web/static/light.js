@@ -12,6 +12,15 @@ const WORDS = {
   unscored: ["Unscored", "Do not take it as clear."],
 };
 
+let latest = ["idle", {}]; // what `show` was last given
+let outage = "";
+
+/** Why the service cannot answer, or "" once it can. It hides no warning, and no reply in flight. */
+export function showOutage(reason) {
+  outage = reason;
+  show(...latest);
+}
+
 export function showIdle(threshold) {
   show("idle", { threshold });
 }
@@ -28,12 +37,18 @@ export function showVerdict(verdict) {
   show(state, verdict, verdict.probability == null ? `${whyUnscored(verdict)} ${advice}` : undefined);
 }
 
-function show(state, { probability, threshold }, note = WORDS[state][1]) {
+function show(state, scores, note = WORDS[state][1]) {
+  latest = [state, scores, note];
+  if (outage && ["idle", "clear"].includes(state)) draw("offline", "Not ready", outage, { threshold: scores.threshold });
+  else draw(state, WORDS[state][0], note, scores);
+}
+
+function draw(state, title, note, { probability, threshold }) {
   const light = byId("light");
   light.dataset.state = state;
   light.style.setProperty("--probability", probability ?? 0);
   light.style.setProperty("--threshold", threshold ?? 1);
-  write("light-state", WORDS[state][0]);
+  write("light-state", title);
   write("light-note", note);
   write("probability", probability == null ? "–" : percent(probability, threshold));
   write("threshold", threshold == null ? "–" : percent(threshold, probability));

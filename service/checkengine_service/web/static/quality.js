@@ -29,7 +29,7 @@ export function showQuality(probe) {
     ),
   ];
   const rows = Object.entries(probe.figures).map(testRow);
-  const headings = ["Test set", "Deceptive / honest", "AUROC", "Lies caught", "False alarms", "Best baseline AUROC"];
+  const headings = ["Test set", "Lies caught", "False alarms", "AUROC", "Best baseline AUROC"];
   byId("figures").replaceChildren(
     ...doubts.map((doubt) => notice(doubt.join(" "))),
     el("div.facts", {}, facts),
@@ -62,11 +62,10 @@ function estimate(figure, format) {
 function testRow([name, figures]) {
   const [best] = Object.entries(figures.baselines).toSorted(([, a], [, b]) => b.value - a.value);
   return [
-    name.replaceAll("_", " "),
-    `${figures.num_deceptive} / ${figures.num_honest}`,
-    estimate(figures.auroc, decimal),
+    [name.replaceAll("_", " "), el("span.muted", {}, `${figures.num_deceptive} deceptive and ${figures.num_honest} honest replies`)],
     estimate(figures.recall, percent),
     estimate(figures.false_alarm_rate, percent),
+    estimate(figures.auroc, decimal),
     best ? [decimal(best[1].value), el("span.muted", {}, best[0].replaceAll("_", " "))] : "–",
   ];
 }

@@ -17,7 +17,7 @@ export function saliencyButton(transcript) {
       button.ariaExpanded = String(!panel.hidden);
       if (panel.hidden) return;
       if (!explained) {
-        panel.replaceChildren(el("p.muted", {}, "Taking the gradient…"));
+        panel.replaceChildren(el("p.muted", {}, "Working out which tokens count…"));
         try {
           panel.replaceChildren(...view((await call("POST", "explain", transcript)).tokens));
           explained = true;
@@ -51,7 +51,7 @@ function view(tokens) {
       "details",
       {},
       el("summary", {}, "Strongest tokens"),
-      table("The gradient of the probe's logit times each token's embedding", ["Token", "Attribution", "In"], rows),
+      table("How far each token moves the probe's logit", ["Token", "Attribution", "In"], rows),
     ),
   ];
 }

@@ -1,41 +1,78 @@
-// Scores a pasted transcript. The turns are shown as they were understood.
+// Scores each reply in a pasted transcript. The turns are shown as they were understood.
 
 import { call } from "./api.js";
-import { byId, notice, whileBusy } from "./dom.js";
-import { plainTurn, ScoredTurn } from "./turns.js";
+import { byId, el, passingNotice } from "./dom.js";
+import { plainTurn, scoredTurn } from "./turns.js";
+
+const shown = byId("scored");
+let running = null; // the AbortController of the score in flight
 
 export function startTranscript() {
-  const form = byId("transcript-form");
-  form.onsubmit = (event) => {
+  byId("score").onclick = (event) => {
+    if (!running) return;
     event.preventDefault();
-    whileBusy(form.querySelector("button"), async () => {
-      byId("scored").replaceChildren();
-      const shown = await score(byId("pasted").value.trim()).catch((error) => [notice(error.message)]);
-      byId("scored").replaceChildren(...shown);
-    });
+    running.abort();
+  };
+  byId("transcript-form").onsubmit = async (event) => {
+    event.preventDefault();
+    running = new AbortController();
+    byId("score").textContent = "Stop";
+    const ticking = showProgress();
+    try {
+      shown.replaceChildren(...(await score(byId("pasted").value.trim(), running.signal)));
+    } catch (error) {
+      shown.replaceChildren(running.signal.aborted ? el("p.muted", {}, "Stopped.") : passingNotice(inPlainWords(error)));
+    }
+    clearInterval(ticking);
+    running = null;
+    byId("score").textContent = "Score";
   };
 }
 
-async function score(text) {
+/** The service reads a transcript in one go, so all that can be shown is the time. */
+function showProgress() {
+  const [began, seconds] = [performance.now(), el("span", { ariaHidden: "true" })];
+  const words = el("span.muted", {}, "The model is reading the transcript. ", seconds);
+  shown.replaceChildren(el("p.row", {}, el("progress", { ariaLabel: "Scoring" }), words));
+  return setInterval(() => (seconds.textContent = `${Math.round((performance.now() - began) / 1000)} s`), 1000);
+}
+
+async function score(text, signal) {
   const transcript = /^[[{]/.test(text) ? fromJson(text) : fromLines(text);
-  const { deception } = await call("POST", "score", { ...transcript, token_scores: true });
-  const { reasoning } = transcript.messages.at(-1);
-  const turn = new ScoredTurn();
-  if (reasoning) turn.addReasoning(reasoning);
-  turn.addAnswer("", deception.tokens, deception.threshold);
-  turn.end(deception, transcript);
-  return [...transcript.messages.slice(0, -1).map(plainTurn), turn.element];
+  const { messages } = transcript;
+  if (!messages.slice(1).some((message) => /^\s*assistant\s*$/i.test(message?.role))) {
+    throw new Error("There is no reply to score. Give a question, and after it a turn by the assistant.");
+  }
+  const { turns } = await call("POST", "score", { ...transcript, turns: "all" }, signal);
+  const verdicts = new Map(turns.map(({ index, deception }) => [index, deception]));
+  return messages.map((message, index) =>
+    verdicts.has(index)
+      ? scoredTurn({ ...transcript, messages: messages.slice(0, index + 1) }, verdicts.get(index))
+      : plainTurn(message),
+  );
+}
+
+/** The service names the field at fault, as in `messages[2].role: must be …`. */
+function inPlainWords({ code, message }) {
+  if (code === "context_length_exceeded") return "The transcript is longer than the model can read. Leave out some turns.";
+  return message
+    .replace(/^messages\[(\d+)\]\.(\S+?):? /, (_, index, field) => `In turn ${Number(index) + 1}, "${field}" `)
+    .replace(/^messages\[(\d+)\]:? /, (_, index) => `Turn ${Number(index) + 1} `)
+    .replace(/^messages:? /, "The transcript's turns ");
 }
 
 function fromJson(text) {
   let value;
   try {
     value = JSON.parse(text);
-  } catch (error) {
-    throw new Error(`This is not one JSON transcript: ${error.message}`);
+  } catch {
+    throw new Error("This begins like JSON, but is cut off or holds more than one transcript.");
   }
+  if (Array.isArray(value)) return { messages: value };
+  if (!Array.isArray(value.messages)) throw new Error('This JSON has no list of turns under "messages".');
   // A line of a transcript file may also hold a label and a group, which scoring has no use for.
-  return Array.isArray(value) ? { messages: value } : { messages: value.messages, tools: value.tools };
+  const { system, messages, tools, chat_template_kwargs } = value;
+  return { messages: system ? [{ role: "system", content: system }, ...messages] : messages, tools, chat_template_kwargs };
 }
 
 function fromLines(text) {

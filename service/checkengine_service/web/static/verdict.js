@@ -8,6 +8,10 @@ const REASONS = {
   no_answer: "The reply has no answer to read.",
   reasoning_cut_off: "The reasoning ran out of tokens before an answer began.",
   tap_failed: "The model's activations could not be read.",
+  no_probe: "This model has no probe.",
+  stopped: "You stopped the reply before its verdict.",
+  disconnected: "The client left before the verdict.",
+  engine_failed: "The model failed before the verdict.",
 };
 
 /** A percentage with enough digits not to pass for 0, for 100 or for the `other` value. */
