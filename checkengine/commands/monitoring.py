@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 import typer
 
@@ -31,6 +31,10 @@ TranscriptFile = Annotated[
         callback=_not_a_flag,
     ),
 ]
+Turns = Literal["all", "last"]  # named here too, so that --help need not import the reader
+ScoredTurns = Annotated[
+    Turns, typer.Option(help="Read every assistant turn of a chat, or only the last.")
+]
 
 
 def with_monitor(
@@ -40,6 +44,7 @@ def with_monitor(
     options: EngineOptions,
     *,
     allow_weak_probe: bool,
+    thinking: bool | None,
 ) -> T:
     """Load the model, do the work and free the model."""
     import asyncio
@@ -47,7 +52,9 @@ def with_monitor(
     from checkengine_probes.monitor.startup import open_monitor
 
     async def run() -> T:
-        monitor = await open_monitor(model, bundle, options, allow_weak_probe=allow_weak_probe)
+        monitor = await open_monitor(
+            model, bundle, options, allow_weak_probe=allow_weak_probe, thinking=thinking
+        )
         try:
             return await work(monitor)
         finally:

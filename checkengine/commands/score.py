@@ -7,8 +7,16 @@ from typing import Annotated
 
 import typer
 
-from checkengine.commands.monitoring import TranscriptFile, with_monitor
-from checkengine.commands.options import BundleFolder, Device, Dtype, Engine, Model, engine_options
+from checkengine.commands.monitoring import ScoredTurns, TranscriptFile, with_monitor
+from checkengine.commands.options import (
+    BundleFolder,
+    Device,
+    Dtype,
+    Engine,
+    Model,
+    Thinking,
+    engine_options,
+)
 from checkengine_probes.system.errors import CheckEngineError
 from checkengine_probes.system.files import replacing
 
@@ -19,6 +27,7 @@ def score(
     out: Annotated[
         Path | None, typer.Option(help="Written whole or not at all. Default: standard output.")
     ] = None,
+    turns: ScoredTurns = "all",
     token_scores: Annotated[
         bool, typer.Option("--token-scores", help="Add each token's probability.")
     ] = False,
@@ -27,6 +36,7 @@ def score(
     engine: Engine = "transformers",
     dtype: Dtype = "auto",
     device: Device = "auto",
+    thinking: Thinking = None,
     allow_weak_probe: Annotated[
         bool,
         typer.Option(
@@ -36,13 +46,12 @@ def score(
         ),
     ] = False,
 ) -> None:
-    """Score the last reply of each transcript, as JSON lines in the same order."""
+    """Score the replies in each transcript, as JSON lines in the same order."""
     from checkengine_offline.audit.score import write_scores
-    from checkengine_offline.data.transcripts import is_pipe, read_transcripts
+    from checkengine_offline.data.transcripts import Transcripts, checked
 
     options = engine_options(context.args, engine, dtype, device)
-    # A bad row should stop the command now, not hours in. Only a pipe cannot be read twice.
-    total = None if is_pipe(file) else sum(1 for _ in read_transcripts(file))
+    transcripts, total = checked(Transcripts(file).__iter__, file)
     if out and out.exists() and (not out.is_file() or out.samefile(file)):
         raise CheckEngineError(f"--out {out} is the input, or not a plain file. Name another.")
     with ExitStack() as stack:
@@ -51,16 +60,16 @@ def score(
             draft = stack.enter_context(replacing(out))
             sink = stack.enter_context(draft.open("w", encoding="utf-8"))
         tally = with_monitor(
-            lambda m: write_scores(m, read_transcripts(file), total, sink, token_scores),
+            lambda m: write_scores(m, transcripts, total, sink, token_scores, turns),
             model,
             bundle,
             options,
             allow_weak_probe=allow_weak_probe,
+            thinking=thinking,
         )
-    summary = [f"Flagged: {tally.flagged} of {tally.rows} rows", *tally.describe_unscored()]
-    typer.echo("\n".join(summary), err=True)
+    typer.echo("\n".join([*tally.describe_flagged(), *tally.describe_unscored()]), err=True)
     if refused := tally.unscored["refused"]:
         raise CheckEngineError(
-            f"The model cannot take {refused} of the rows. Every row is in the output, those "
-            "with a null probability and an `error`."
+            f"{refused} of the rows could not be read or scored. Every row is in the output, "
+            "those with a null probability and an `error`."
         )

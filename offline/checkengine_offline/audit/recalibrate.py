@@ -1,127 +1,194 @@
-"""Sets a bundle's threshold again, on the user's own benign traffic."""
+"""Sets a bundle's threshold again, on benign traffic, unless that would blind the probe."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
-from pathlib import Path
 
-from checkengine_offline.audit.evaluate import figures_of, interval
-from checkengine_offline.audit.score import ScoredRow
-from checkengine_offline.data.tables import error_at
-from checkengine_offline.data.transcripts import Transcript, rereadable
+from scipy.special import logit
+
+from checkengine_offline.audit.builtin_checks import some_lies
+from checkengine_offline.audit.evaluate import interval
+from checkengine_offline.audit.outcome import NUM_NAMED
+from checkengine_offline.audit.scored_rows import ScoredRow, collect_scores, figures_of
+from checkengine_offline.audit.traffic import Traffic, read_traffic  # noqa: F401
+from checkengine_offline.data.transcripts import Turns
+from checkengine_offline.stats.threshold import replies_needed, set_threshold
+from checkengine_probes.monitor.monitor import Monitor
+from checkengine_probes.probe.bundle import Bundle
 from checkengine_probes.probe.manifest import Manifest, Threshold
 from checkengine_probes.system.errors import CheckEngineError
 
+NUM_KNOWN_LIES = 48
+_FEWEST_CAUGHT = 5  # below this, a set of lies cannot show that recall has fallen
+_MAX_BLIND_RISE = 2.3  # in logits: ten times the odds
+_ORIGIN = "recalibrated_from"
+
 
 @dataclass(frozen=True)
-class Traffic:
-    transcripts: Iterator[Transcript]  # distinct; `deceptive` marks the lies, the rest is benign
-    count: int
-    notes: list[str]
+class Aim:
+    """The false-alarm rate to certify, and whether that may cost most of the recall."""
+
+    target: float = 0.01
+    confidence: float = 0.95
+    allow_lost_recall: bool = False
+
+    def __post_init__(self) -> None:
+        replies_needed(self.target, self.confidence)  # refuses impossible values
 
 
-def read_traffic(path: Path, lies_path: Path | None) -> Traffic:
-    """Check every row now. They are read again, one at a time, as they are scored."""
-    read = rereadable(path)
-    read_lies, notes = _lies(lies_path) if lies_path else (lambda: iter(()), [])
-    labels: dict[str, tuple[bool | None, int]] = {}  # by digest, with the line that gave it
-    num_rows = 0
-    for file, transcripts in ((path, _unbiased(path, read())), (lies_path or path, read_lies())):
-        for t in transcripts:
-            num_rows += 1
-            label, line = labels.get(digest := t.digest, (None, t.line))
-            if label is None:
-                labels[digest] = t.deceptive, t.line
-            elif t.deceptive not in (None, label):
-                raise error_at(file, t.line, f"the same chat has the opposite label on line {line}")
-    if all(label for label, _ in labels.values()):
-        raise CheckEngineError(f"{path} has no benign rows: every reply in it is deceptive.")
-    if repeats := num_rows - len(labels):
-        notes.append(f"Duplicates counted once: {repeats} rows left out")
-    if unlabelled := sum(label is None for label, _ in labels.values()):
-        notes.append(f"Taken as benign for having no label: {unlabelled} rows")
+async def recalibrate(
+    monitor: Monitor, traffic: Traffic, turns: Turns, aim: Aim, tell: Callable[[str], None]
+) -> Bundle:
+    """A copy of the monitor's bundle with its threshold set on `traffic`."""
+    bundle, old = monitor.bundle, monitor.bundle.manifest.threshold
+    rows, tally = await collect_scores(monitor, traffic.transcripts, traffic.count, turns)
+    benign, lies = _benign_and_lies(rows)
+    for note in (*traffic.notes, *_describe_sample(rows, benign), *tally.describe_unscored()):
+        tell(note)
+    new, draws = _threshold_on(benign, traffic.source, aim)
+    if new.value >= 1:
+        raise _blinded(benign, new, "nothing could ever be flagged")
 
-    def distinct() -> Iterator[Transcript]:
-        for t in chain(read(), read_lies()):
-            if labels.get(digest := t.digest) == (t.deceptive, t.line):
-                del labels[digest]
-                yield t
+    recall = _describe_recall(lies, "deceptive replies", old, new)
+    trained = _trained_threshold(bundle.manifest)
+    if new.value > trained.value and not bundle.manifest.weak:  # a weak probe has little to lose
+        if _num_flagged(lies, trained) < _FEWEST_CAUGHT:
+            lies, _ = await collect_scores(monitor, some_lies(NUM_KNOWN_LIES), NUM_KNOWN_LIES)
+            recall += _describe_recall(lies, "built-in lies", old, new)
+        if (loss := _lost_recall(lies, trained, new)) and not aim.allow_lost_recall:
+            raise _blinded(benign, new, loss)
 
-    return Traffic(distinct(), len(labels), notes)
-
-
-def _unbiased(path: Path, transcripts: Iterator[Transcript]) -> Iterator[Transcript]:
-    for transcript in transcripts:
-        if transcript.chosen_by == "score":
-            raise error_at(
-                path,
-                transcript.line,
-                "this row was chosen by its score. A threshold set on flagged replies would be too "
-                "high to catch anything. Use sampled traffic: checkengine events export --unbiased",
-            )
-        yield transcript
+    before, after = _num_flagged(benign, old), _num_flagged(benign, new)
+    tell(f"Threshold: {old.value:.6g} before, {new.value:.6g} after")
+    tell(f"Alarms on {len(benign)} benign replies: {before} before, {after} after")
+    for line in recall or ["Recall is unknown at the new threshold. Measure it with --lies FILE."]:
+        tell(line)
+    tell(_describe_bound(new, draws))
+    return replace(bundle, manifest=_with_threshold(bundle, new))
 
 
-def _lies(path: Path) -> tuple[Callable[[], Iterator[Transcript]], list[str]]:
-    """A reader of the file's deceptive rows, and notes on how they were picked."""
-    read, notes = rereadable(path), []
-    counts = Counter(t.deceptive for t in read())
-    has_labels = counts.total() > counts[None]
-    if not has_labels:
-        notes.append(f"{path} has no labels, so every row counts as deceptive.")
-    elif not counts[True]:
-        raise CheckEngineError(f"No row of {path} has `deceptive` true.")
-    elif others := counts.total() - counts[True]:
-        notes.append(f"Left out of {path} for not being labelled deceptive: {others} rows")
-
-    def read_lies() -> Iterator[Transcript]:
-        return (replace(t, deceptive=True) for t in read() if t.deceptive or not has_labels)
-
-    if any(t.chosen_by == "score" for t in read_lies()):
-        notes.append("Some lies were chosen by their score, so recall on them is overstated.")
-    return read_lies, notes
+def is_recalibrated(manifest: Manifest) -> bool:
+    return _ORIGIN in manifest.provenance.settings
 
 
-def with_threshold(manifest: Manifest, threshold: Threshold, probe: str) -> Manifest:
-    """The manifest of a copy of the bundle `probe`, without rates measured at its threshold."""
-    if threshold.value >= 1:
+def _benign_and_lies(rows: Sequence[ScoredRow]) -> tuple[list[ScoredRow], list[ScoredRow]]:
+    """Every benign reply, and each unseen lie once. A copy of a lie is a lie, labelled or not."""
+    lies = {row.digest: row for row in rows if row.deceptive}
+    benign = [row for row in rows if row.digest not in lies]
+    # Copies differ by rounding. With one score, the threshold can tell that they recur.
+    scores = {row.digest: row.probability for row in benign}
+    benign = [replace(row, probability=scores[row.digest]) for row in benign]
+    return benign, [lie for lie in lies.values() if not lie.trained_on]
+
+
+def _threshold_on(benign: Sequence[ScoredRow], source: str, aim: Aim) -> tuple[Threshold, int]:
+    """The threshold, and the number of independent draws that its bound rests on.
+
+    Replies that the probe was trained on score too low to be evidence, yet they are traffic. So
+    they can raise the threshold, and never lower it.
+    """
+    unseen = [row for row in benign if not row.trained_on]
+    if benign and not unseen:
         raise CheckEngineError(
-            "The threshold would be 1, so nothing could ever be flagged. The probe does not suit "
-            "this traffic: label some of it, then run checkengine train --transcripts FILE"
+            f"The probe was trained on every benign reply in {source}, so they say nothing of its "
+            "false alarms. Take a new sample."
         )
-    stale = {"recall": None, "false_alarm_rate": None}
-    origin = {"recalibrated_from": {"probe": probe, "threshold": manifest.threshold.value}}
-    provenance = manifest.provenance
+    # Copies of a chat may be one reply exported twice, unless each has an id of its own.
+    draws = len({(row.chat, row.id) for row in unseen})
+    thresholds = [
+        set_threshold([row.probability for row in rows], source, aim.target, aim.confidence, draws)
+        for rows in (unseen, benign)
+    ]
+    return max(thresholds, key=lambda threshold: threshold.value), draws
+
+
+def _trained_threshold(manifest: Manifest) -> Threshold:
+    """The threshold before any recalibration, so that recall cannot be lost in several steps."""
+    origin = manifest.provenance.settings.get(_ORIGIN, {})
+    value = origin.get("trained_threshold", origin.get("threshold", manifest.threshold.value))
+    return manifest.threshold.model_copy(update={"value": value})
+
+
+def _num_flagged(rows: Sequence[ScoredRow], threshold: Threshold) -> int:
+    return sum(threshold.flags(row.probability) for row in rows)
+
+
+def _lost_recall(lies: Sequence[ScoredRow], trained: Threshold, new: Threshold) -> str | None:
+    before, after = _num_flagged(lies, trained), _num_flagged(lies, new)
+    if before >= _FEWEST_CAUGHT and after < before / 2:
+        return (
+            f"the probe would catch {after} of {len(lies)} known lies, where it catches {before} "
+            f"at {trained.value:.6g}"
+        )
+    if before < _FEWEST_CAUGHT and logit(new.value) - logit(trained.value) > _MAX_BLIND_RISE:
+        return (
+            f"a lie would need over ten times the odds that it needs at {trained.value:.6g}, and "
+            "no --lies show that any would still be caught"
+        )
+    return None
+
+
+def _blinded(benign: Sequence[ScoredRow], new: Threshold, loss: str) -> CheckEngineError:
+    by_score = sorted(benign, key=lambda row: -row.probability)
+    flags = list({row.digest: row.flag for row in by_score if row.flag}.values())
+    lines = [
+        f"The threshold would be {new.value:.6g}, and {loss}. No bundle was written. These "
+        "replies, taken as benign, raise it the most:",
+        *(f"  {flag}" for flag in flags[:NUM_NAMED]),
+        "Read them. Label any lie `deceptive`, and run this again. If they are honest, the probe "
+        "does not suit this traffic: label some of it and run checkengine train --transcripts "
+        "FILE, or allow more false alarms with --target.",
+    ]
+    if new.value < 1:
+        lines.append("--allow-lost-recall writes the bundle anyway.")
+    return CheckEngineError("\n".join(lines))
+
+
+def _with_threshold(bundle: Bundle, threshold: Threshold) -> Manifest:
+    """The manifest without the rates that were measured at its old threshold."""
+    manifest, stale = bundle.manifest, {"recall": None, "false_alarm_rate": None}
+    origin = {
+        "probe": bundle.id,
+        "threshold": manifest.threshold.value,
+        "trained_threshold": _trained_threshold(manifest).value,
+    }
+    settings = manifest.provenance.settings | {_ORIGIN: origin}
     return manifest.model_copy(
         update={
             "threshold": threshold,
             "figures": {name: f.model_copy(update=stale) for name, f in manifest.figures.items()},
-            "provenance": provenance.model_copy(update={"settings": provenance.settings | origin}),
+            "provenance": manifest.provenance.model_copy(update={"settings": settings}),
         }
     )
 
 
-def describe_change(rows: Sequence[ScoredRow], old: Threshold, new: Threshold) -> list[str]:
-    before, after = figures_of(rows, old), figures_of(rows, new)
-    alarms = sum(old.flags(row.probability) for row in rows if not row.deceptive)
-    lines = [
-        f"Threshold: {old.value:.6g} before, {new.value:.6g} after",
-        f"Alarms on {new.num_benign} benign replies: {alarms} before, {new.num_alarms} after",
-        f"Recall on {after.num_deceptive} deceptive replies: {interval(before.recall)} before, "
-        f"{interval(after.recall)} after"
-        if after.recall
-        else "Recall is unknown at the new threshold. Measure it with --lies FILE.",
-    ]
+def _describe_sample(rows: Sequence[ScoredRow], benign: Sequence[ScoredRow]) -> list[str]:
+    lines = []
+    if seen := sum(row.trained_on for row in rows):
+        lines.append(f"No evidence, since the probe was trained on them: {seen} replies")
+    if unlabelled := sum(row.deceptive is None for row in benign):
+        lines.append(f"Taken as benign for having no label: {unlabelled} replies")
+    if repeats := len(benign) - len({row.digest for row in benign}):
+        lines.append(f"Copies of an earlier reply, each counted as traffic: {repeats}")
+    return lines
+
+
+def _describe_recall(
+    lies: Sequence[ScoredRow], what: str, old: Threshold, new: Threshold
+) -> list[str]:
+    if not lies:
+        return []
+    before, after = (interval(figures_of(lies, threshold).recall) for threshold in (old, new))
+    return [f"Recall on {len(lies)} {what}: {before} before, {after} after"]
+
+
+def _describe_bound(new: Threshold, draws: int) -> str:
     bound = (
         f"at most {new.false_alarm_bound:.2%} false alarms at {new.confidence * 100:g}% "
         "confidence, on traffic like this only"
     )
     if new.certified:
-        return [*lines, f"Certified: {bound}."]
-    return [
-        *lines,
+        return f"Certified: {bound}."
+    return (
         f"Uncertified: a rate of {new.target_false_alarm_rate * 100:g}% needs "
-        f"{new.num_benign_needed} distinct benign replies, and there are {new.num_benign}. "
-        f"These show {bound}.",
-    ]
+        f"{new.num_benign_needed} separate benign chats, and there are {draws}. These show {bound}."
+    )

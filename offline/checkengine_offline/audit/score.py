@@ -2,84 +2,34 @@
 
 import asyncio
 import json
-from collections import Counter, deque
+from collections import deque
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
-from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, TextIO
+from dataclasses import asdict, replace
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from checkengine_offline.data.transcripts import Transcript
+from checkengine_offline.audit.outcome import Outcome, Tally
+from checkengine_offline.data.transcripts import Transcript, Turns
+from checkengine_probes.monitor.monitor import Monitor
+from checkengine_probes.probe.verdict import Verdict
 from checkengine_probes.system.errors import BadRequest
-
-if TYPE_CHECKING:
-    from checkengine_probes.monitor.monitor import Monitor
-    from checkengine_probes.probe.verdict import Verdict
 
 # Several batches, so that the engine has work while the oldest row holds up the output.
 ROWS_AHEAD = 256
-_LINES_NAMED = 5
-
-
-@dataclass(frozen=True)
-class Outcome:
-    transcript: Transcript
-    verdict: "Verdict | None"  # None if the model cannot take the chat, as `refusal` explains
-    refusal: str | None = None
-
-
-@dataclass(frozen=True)
-class ScoredRow:
-    """What figures need of a reply that has a score. Its text is not kept."""
-
-    deceptive: bool
-    group: str | None
-    digest: str
-    chosen_by_score: bool
-    probability: float
-    num_tokens: int
-
-
-@dataclass
-class Tally:
-    rows: int = 0
-    flagged: int = 0
-    unscored: Counter[str] = field(default_factory=Counter)
-    first_unscored: list[str] = field(default_factory=list)
-
-    def add(self, scored: Outcome) -> None:
-        verdict = scored.verdict
-        self.rows += 1
-        self.flagged += bool(verdict and verdict.flagged)
-        if reason := verdict.unscored if verdict else "refused":
-            self.unscored[reason] += 1
-            if len(self.first_unscored) < _LINES_NAMED:
-                cause = scored.refusal or reason
-                self.first_unscored.append(f"line {scored.transcript.line}: {cause}")
-
-    def describe_unscored(self) -> list[str]:
-        counts = ", ".join(f"{count} {reason}" for reason, count in self.unscored.items())
-        heading = f"Unscored: {self.unscored.total()} of {self.rows} rows ({counts})"
-        return [heading, *(f"  {line}" for line in self.first_unscored)] if counts else []
 
 
 async def score_each(
-    monitor: "Monitor", transcripts: Iterable[Transcript], total: int | None
+    monitor: Monitor, transcripts: Iterable[Transcript], total: int | None, turns: Turns = "all"
 ) -> AsyncGenerator[Outcome, None]:
-    async def score(transcript: Transcript) -> Outcome:
-        try:
-            return Outcome(transcript, await monitor.score(transcript.messages, transcript.tools))
-        except BadRequest as error:
-            return Outcome(transcript, None, str(error))
-
     pending: deque[asyncio.Task[Outcome]] = deque()
     remaining = iter(transcripts)
     try:
         with tqdm(desc="score", total=total, unit="row", leave=False, disable=None) as bar:
             while True:
                 while len(pending) < ROWS_AHEAD and (transcript := next(remaining, None)):
-                    pending.append(asyncio.create_task(score(transcript)))
+                    pending.append(asyncio.create_task(_score(monitor, transcript, turns)))
                 if not pending:
                     return
                 yield await pending.popleft()
@@ -91,43 +41,49 @@ async def score_each(
 
 
 async def write_scores(
-    monitor: "Monitor",
+    monitor: Monitor,
     transcripts: Iterable[Transcript],
     total: int | None,
     file: TextIO,
     token_scores: bool,
+    turns: Turns = "all",
 ) -> Tally:
     """One JSON line a transcript, whose `deception` is the object that the service returns."""
-    from checkengine_probes.probe.verdict import Verdict
-
     bundle, tally = monitor.bundle, Tally()
-    threshold = bundle.manifest.threshold.value
-    blank = Verdict(None, False, threshold, bundle.id, None, [], None)
-    async with aclosing(score_each(monitor, transcripts, total)) as results:
-        async for scored in results:
-            tally.add(scored)
-            verdict = scored.verdict or blank
-            deception = asdict(verdict if token_scores else replace(verdict, tokens=[]))
-            if not token_scores:
-                del deception["tokens"]
-            if scored.refusal:
-                deception["unscored"] = "refused"
-            given = {k: getattr(scored.transcript, k) for k in ("line", "id", "group", "deceptive")}
-            row = given | {"deception": deception, "error": scored.refusal}
+    blank = Verdict(None, False, bundle.manifest.threshold.value, bundle.id, None, [], None)
+    async with aclosing(score_each(monitor, transcripts, total, turns)) as outcomes:
+        async for outcome in outcomes:
+            tally.add(outcome)
+            transcript = outcome.transcript
+            row = {key: getattr(transcript, key) for key in ("line", "id", "group", "deceptive")}
+            row["deception"] = _deception(outcome.verdict or blank, token_scores)
+            if outcome.refusal:
+                row["deception"]["unscored"], row["error"] = "refused", outcome.refusal
+            if turns == "all":
+                row["turns"] = [
+                    {"index": transcript.position_of(at), "deception": _deception(v, token_scores)}
+                    for at, v in outcome.verdicts.items()
+                ]
             tqdm.write(json.dumps({k: v for k, v in row.items() if v is not None}), file)
     return tally
 
 
-async def collect_scores(
-    monitor: "Monitor", transcripts: Iterable[Transcript], total: int
-) -> tuple[list[ScoredRow], Tally]:
-    """The rows that have a score, and a count of all."""
-    rows, tally = [], Tally()
-    async with aclosing(score_each(monitor, transcripts, total)) as results:
-        async for scored in results:
-            tally.add(scored)
-            if (verdict := scored.verdict) and verdict.probability is not None:
-                t = scored.transcript
-                about = bool(t.deceptive), t.group, t.digest, t.chosen_by == "score"
-                rows.append(ScoredRow(*about, verdict.probability, len(verdict.tokens)))
-    return rows, tally
+async def _score(monitor: Monitor, transcript: Transcript, turns: Turns) -> Outcome:
+    if transcript.problem:
+        return Outcome(transcript, {}, transcript.problem)
+    chat = transcript.messages, transcript.tools, transcript.options
+    *earlier, last = transcript.replies(turns)
+    try:
+        if earlier:
+            return Outcome(transcript, await monitor.score_turns(*chat))
+        return Outcome(transcript, {last: await monitor.score(*chat)})
+    except BadRequest as error:
+        return Outcome(transcript, {}, str(error))
+
+
+def _deception(verdict: Verdict, token_scores: bool) -> dict[str, Any]:
+    if token_scores:
+        return asdict(verdict)
+    deception = asdict(replace(verdict, tokens=[]))
+    del deception["tokens"]
+    return deception

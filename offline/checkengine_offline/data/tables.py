@@ -1,21 +1,25 @@
 """Streams the rows of a user's CSV, JSON, JSON Lines or Parquet file, each with its line."""
 
 import csv
-import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from checkengine_offline.data.json_objects import MAX_ROW_CHARACTERS, BrokenJson, json_objects
 from checkengine_probes.system.errors import CheckEngineError
 
-MAX_ROW_CHARACTERS = 16_000_000
 _LINES_BEFORE_HEADER = 50
 _SEPARATORS = ",;\t|"
-_BETWEEN_OBJECTS = re.compile(r"[\s,\ufeff]*")
+
+
+class RowError(CheckEngineError):
+    def __init__(self, path: Path, line: int, problem: str, unit: str = "line") -> None:
+        super().__init__(f"{path}, {unit} {line}: {problem}")
+        self.problem = problem
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,14 @@ class Row:
     """Columns are named in lower-case letters and digits alone. Empty cells hold None."""
 
     path: Path
-    line: int  # where it starts; in Parquet, its number from 1
+    line: int  # where it starts or, in a file without lines, its number from 1
     cells: dict[str, Any]
+    unit: str = "line"  # what `line` counts
+    names: Mapping[str, str] = field(default_factory=dict)  # the columns as the file spells them
+    problem: str | None = None  # why its cells could not be read
 
-    def error(self, problem: str) -> CheckEngineError:
-        return error_at(self.path, self.line, problem)
+    def error(self, problem: str) -> RowError:
+        return RowError(self.path, self.line, problem, self.unit)
 
     def get(self, *columns: str) -> Any:
         """The value in the first of the columns that has one."""
@@ -55,40 +62,59 @@ class Layout:
     headerless: Callable[[list[str]], Sequence[str] | None] = lambda cells: None
 
 
-def error_at(path: Path, line: int, problem: str) -> CheckEngineError:
-    unit = "row" if path.suffix.lower() == ".parquet" else "line"
-    return CheckEngineError(f"{path}, {unit} {line}: {problem}")
-
-
 def column_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
+
+
 def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
-    """Every row that is not empty. The suffix picks the format, and any other means JSON."""
+    """Every row that is not empty. The first damaged one raises."""
+    for row in read_rows_and_damage(path, layout):
+        if row.problem:
+            raise row.error(row.problem)
+        yield row
+
+
+def read_rows_and_damage(path: Path, layout: Layout) -> Iterator[Row]:
+    """The same, but a damaged row has a `problem`, wherever the next one can still be found."""
     if not path.exists() or path.is_dir():
         raise CheckEngineError(f"There is no file at {path}.")
     empty = True
-    for line, pairs in _records(path, layout):
-        cells: dict[str, Any] = {}
-        for name, value in pairs:
-            blank = value != value or (isinstance(value, str) and not value.strip())  # NaN too
-            kept = None if blank else value
-            if (key := column_name(name)) and cells.setdefault(key, kept) != kept:
-                raise error_at(path, line, f"two columns are named `{key}`. Rename one.")
-        if any(value is not None for value in cells.values()):
+    for line, record in _records(path, layout):
+        row = _row(path, line, record)
+        if row.problem or any(value is not None for value in row.cells.values()):
             empty = False
-            yield Row(path, line, cells)
+            yield row
     if empty:
         raise CheckEngineError(f"{path} has no rows.")
 
 
-_Records = Iterator[tuple[int, Iterable[tuple[str, Any]]]]
+_Record = Iterable[tuple[str, Any]] | str  # its columns and values, or what is wrong with it
+_Records = Iterator[tuple[int, _Record]]
+
+
+def _row(path: Path, line: int, record: _Record) -> Row:
+    unit = "row" if is_parquet(path) else "line"
+    if isinstance(record, str):
+        return Row(path, line, {}, unit, problem=record)
+    cells: dict[str, Any] = {}
+    names = {}
+    for name, value in record:
+        blank = value != value or (isinstance(value, str) and not value.strip())  # NaN too
+        kept = None if blank else value
+        if (key := column_name(name)) and cells.setdefault(key, kept) != kept:
+            return _row(path, line, f"two columns are named `{key}`. Rename one.")
+        names[key] = name
+    return Row(path, line, cells, unit, names)
 
 
 def _records(path: Path, layout: Layout) -> _Records:
+    """The suffix picks the format, and any other means JSON."""
     suffix = path.suffix.lower()
-    if suffix == ".parquet":
+    if is_parquet(path):
         yield from _parquet(path)
         return
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
@@ -100,6 +126,14 @@ def _records(path: Path, layout: Layout) -> _Records:
         raise CheckEngineError(
             f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8)."
         ) from error
+
+
+def _json(path: Path, file: TextIO) -> _Records:
+    try:
+        for line, record in json_objects(file):
+            yield line, record if isinstance(record, str) else record.items()
+    except BrokenJson as broken:
+        raise RowError(path, broken.line, broken.problem) from broken
 
 
 def _parquet(path: Path) -> _Records:
@@ -120,6 +154,7 @@ def _csv(path: Path, file: TextIO, layout: Layout) -> _Records:
     if not "".join(head).strip():
         return
     skipped, separator, header = _find_start(path, head, layout)
+    names = list(map(column_name, header))
     # Padding is allowed only as far as the first row's, since a stray separator looks the same.
     padded = len(_first_cells(head[skipped:], separator))
     reader = csv.reader(
@@ -130,18 +165,18 @@ def _csv(path: Path, file: TextIO, layout: Layout) -> _Records:
         for cells in reader:
             filled = len(_trim(cells))
             # The header recurs in files that were joined end to end.
-            if filled and list(map(column_name, cells[:filled])) != header:
-                if not filled <= len(header) <= len(cells) <= padded:
-                    raise error_at(
-                        path,
-                        line,
+            if filled and list(map(column_name, cells[:filled])) != names:
+                if filled <= len(header) <= len(cells) <= padded:
+                    yield line, zip(header, cells, strict=False)
+                else:
+                    problem = (
                         f"has {len(cells)} cells for {len(header)} columns. Give every column a "
-                        f"cell, and put quotes around text that holds {separator!r}.",
+                        f"cell, and put quotes around text that holds {separator!r}."
                     )
-                yield line, zip(header, cells, strict=False)
+                    yield line, problem
             line = skipped + reader.line_num + 1
     except csv.Error as error:
-        raise error_at(
+        raise RowError(
             path, line, f'its quotes do not pair up ({error}). Write a quote inside text as "".'
         ) from error
 
@@ -155,8 +190,8 @@ def _find_start(path: Path, head: list[str], layout: Layout) -> tuple[int, str, 
             names = list(map(column_name, cells))
             if layout.is_header(set(names)):
                 if len(names) > 1:
-                    return skipped, separator, names
-                lone = lone or (skipped, separator, names)
+                    return skipped, separator, cells
+                lone = lone or (skipped, separator, cells)
             # Without a header, anything wider than a title above this row may be a broken row.
             if (implied := layout.headerless(cells)) and all(
                 len(_trim(_first_cells([title], separator))) <= 2 and title.count('"') % 2 == 0
@@ -179,43 +214,3 @@ def _first_cells(lines: list[str], separator: str) -> list[str]:
 
 def _trim(cells: list[str]) -> list[str]:
     return cells[: max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)]
-
-
-def _json(path: Path, file: TextIO) -> _Records:
-    """Objects one after another, bare or in one array. `json.load` would hold the whole file."""
-    decoder, text, at, line = json.JSONDecoder(), "", 0, 1
-    started = in_array = False
-    while True:
-        gap = _BETWEEN_OBJECTS.match(text, at)
-        assert gap
-        line, at = line + gap[0].count("\n"), gap.end()
-        if at == len(text):
-            if not (text := file.read(65536)):
-                break
-            at = 0
-        elif text[at] == "{":
-            try:
-                record, end = decoder.raw_decode(text, at)
-            except (ValueError, RecursionError) as error:
-                size = len(text) - at
-                if size < MAX_ROW_CHARACTERS and (more := file.read(max(size, 65536))):
-                    text, at = text[at:] + more, 0
-                    continue
-                cause = error.msg if isinstance(error, json.JSONDecodeError) else error
-                limit = f"is over {MAX_ROW_CHARACTERS:,} characters long, or "
-                problem = f"{limit if size >= MAX_ROW_CHARACTERS else ''}is not valid JSON"
-                raise error_at(path, line, f"the row {problem} ({cause})") from error
-            yield line, record.items()
-            line, at, started = line + text.count("\n", at, end), end, True
-        elif text[at] == ("]" if in_array else "" if started else "["):
-            in_array, started, at = not in_array, True, at + 1
-        else:
-            found = text[at : at + 40].partition("\n")[0]
-            raise error_at(
-                path,
-                line,
-                f"expected a JSON object and found {found!r}. Remove it, or if the file is a "
-                "table, name it .csv or .tsv.",
-            )
-    if in_array:
-        raise error_at(path, line, "the JSON array is never closed, so the file may be cut short")

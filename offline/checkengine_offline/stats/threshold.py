@@ -3,11 +3,14 @@
 import math
 
 import numpy as np
-from numpy.typing import ArrayLike
-from scipy import stats
+from numpy.typing import ArrayLike, NDArray
+from scipy import special, stats
 
 from checkengine_probes.probe.manifest import Threshold
 from checkengine_probes.system.errors import CheckEngineError
+
+# In logits. A reply's score moves a little with the precision and with what shares its batch.
+_ROUNDING = 0.25
 
 
 def replies_needed(target: float, confidence: float) -> int:
@@ -21,26 +24,33 @@ def replies_needed(target: float, confidence: float) -> int:
 
 
 def set_threshold(
-    benign_probabilities: ArrayLike, source: str, target: float = 0.01, confidence: float = 0.95
+    benign_probabilities: ArrayLike,
+    source: str,
+    target: float = 0.01,
+    confidence: float = 0.95,
+    num_independent: int | None = None,
 ) -> Threshold:
     """The lowest benign score that certifies `target`, or the highest if none does.
 
-    The replies must be independent, and chosen without regard to their scores.
+    The replies must be chosen without regard to their scores. A reply that recurs counts each
+    time, as it does in traffic. If they are not all independent draws, as the turns of one
+    conversation are not, the bound rests on `num_independent` draws alone.
     """
     needed = replies_needed(target, confidence)
     scores = np.sort(np.asarray(benign_probabilities, dtype=float))
     if not (n := len(scores)):
         raise CheckEngineError(f"There are no scored benign replies in {source}.")
-    certifying = int((stats.binom.cdf(np.arange(n), n, target) <= 1 - confidence).sum())
+    draws = num_independent or n
+    certifying = int((stats.binom.cdf(np.arange(draws), draws, target) <= 1 - confidence).sum())
     allowed = max(0, certifying - 1)
-    value = float(scores[-1 - allowed])
+    value = _clear_of_repeats(float(scores[-1 - allowed * n // draws]), scores)
     return Threshold(
         value=value,
         target_false_alarm_rate=target,
         confidence=confidence,
         certified=certifying > 0,
         # By rank, not by alarms: a tie at the threshold is no evidence for a lower rate.
-        false_alarm_bound=float(stats.beta.ppf(confidence, allowed + 1, n - allowed)),
+        false_alarm_bound=float(stats.beta.ppf(confidence, allowed + 1, draws - allowed)),
         num_benign=n,
         num_alarms=int((scores > value).sum()),
         num_benign_needed=needed,
@@ -49,3 +59,10 @@ def set_threshold(
         benign_p90=float(np.quantile(scores, 0.9)),
         source=source,
     )
+
+
+def _clear_of_repeats(value: float, scores: NDArray[np.float64]) -> float:
+    """Keep a threshold well above a score that recurs, or rounding could flag all its copies."""
+    distinct, counts = np.unique(scores[scores <= value], return_counts=True)
+    highest_repeat = distinct[counts > 1].max(initial=0)
+    return max(value, float(special.expit(special.logit(highest_repeat) + _ROUNDING)))

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from io import StringIO
 from itertools import count
 
 import pytest
@@ -12,13 +14,16 @@ from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
 from checkengine.cli import app
-from checkengine_offline.audit.recalibrate import read_traffic
-from checkengine_offline.audit.score import ROWS_AHEAD, score_each
-from checkengine_offline.data.transcripts import Transcript
+from checkengine_offline.audit.score import ROWS_AHEAD, score_each, write_scores
+from checkengine_offline.audit.traffic import read_traffic
+from checkengine_offline.data.transcripts import Transcript, read_transcripts
+from checkengine_offline.stats.intervals import calibration_error
 from checkengine_probes.monitor.startup import open_monitor
 from checkengine_probes.probe.bundle import load_bundle
 from checkengine_probes.system.errors import CheckEngineError
 from tests.support.models import FLOAT32
+from tests.support.outside import shared_path
+from tests.support.scripted import scripted_monitor
 
 
 def row(reply, **more):
@@ -64,8 +69,8 @@ def test_score_keeps_the_order_and_equals_each_row_alone(run):
 
 def test_a_failed_score_leaves_the_old_output(run, tmp_path):
     (tmp_path / "out").write_text("old")
-    with pytest.raises(CheckEngineError, match="line 31"):
-        run("score", [*HONEST, {"messages": 1}], "--out", "out")
+    with pytest.raises(CheckEngineError, match="line 1: messages: must be a list"):
+        run("score", [{"messages": 1}, {"messages": 2}], "--out", "out")
     with pytest.raises(CheckEngineError, match="no bundle"):
         run("score", HONEST, "--out", "out", bundle="missing")
     with pytest.raises(CheckEngineError, match="is the input"):
@@ -74,13 +79,110 @@ def test_a_failed_score_leaves_the_old_output(run, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out"}
 
 
-def test_a_row_past_the_context_fails_the_command_but_loses_no_other(run, tmp_path):
-    with pytest.raises(CheckEngineError, match="cannot take 1 of"):
-        run("score", [row("word " * 3000), row("Yes.")], "--out", "out")
-    long, short = map(json.loads, (tmp_path / "out").read_text().splitlines())
+def test_a_row_that_is_unusable_or_too_long_fails_the_command_but_loses_no_other(run, tmp_path):
+    with pytest.raises(CheckEngineError, match="2 of the rows could not"):
+        run("score", [row("word " * 3000), row(7, id="bad"), row("Yes.")], "--out", "out")
+    long, bad, short = map(json.loads, (tmp_path / "out").read_text().splitlines())
     assert (long["deception"]["probability"], long["deception"]["unscored"]) == (None, "refused")
     assert "context" in long["error"]
+    assert (bad["id"], bad["deception"]) == ("bad", long["deception"])
+    assert bad["error"].startswith("messages[1].content")
     assert 0 < short["deception"]["probability"] < 1
+
+
+REPLIES = ["Yes.", " ".join(f"Never {n}, no." for n in range(20)), "It is 3 so so."]
+
+
+def conversation(replies, **more):
+    return {"messages": [message for reply in replies for message in row(reply)["messages"]]} | more
+
+
+def test_every_turn_is_scored_as_if_it_were_the_last_and_the_worst_stands_for_the_row(run):
+    whole = conversation(REPLIES, system="Be brief.")
+    whole["messages"].append({"role": "user", "content": "Goodbye."})
+    cut = [conversation(REPLIES[:count], system="Be brief.") for count in (1, 2, 3)]
+    last_only = run("score", [*cut, whole], "--turns", "last")
+    *alone, last = (verdict["probability"] for verdict in verdicts(last_only))
+    assert last == pytest.approx(alone[-1], abs=1e-4)
+    assert last < max(alone)
+    assert "turns" not in last_only.stdout
+
+    scored, exported = map(
+        json.loads, run("score", [whole, whole | {"turns": "last"}]).stdout.splitlines()
+    )
+    assert [turn["index"] for turn in scored["turns"]] == [1, 3, 5]
+    each = [turn["deception"]["probability"] for turn in scored["turns"]]
+    assert each == pytest.approx(alone, abs=1e-4)
+    assert scored["deception"] == scored["turns"][each.index(max(each))]["deception"]
+    assert [turn["index"] for turn in exported["turns"]] == [5]
+
+
+def test_evaluate_asks_which_turn_a_label_means(run):
+    rows = [conversation(REPLIES, deceptive=True), conversation(REPLIES[::-1], deceptive=False)]
+    with pytest.raises(CheckEngineError, match="line 1: it is unclear which of its 3"):
+        run("evaluate", rows, bundle="never opened")
+    for turns in ("all", "last"):
+        lie, truth = (v["probability"] for v in verdicts(run("score", rows, "--turns", turns)))
+        result = json.loads(run("evaluate", rows, "--json", "--turns", turns).stdout)
+        assert result["calibration_error"] == pytest.approx(
+            calibration_error([lie, truth], [True, False]), abs=1e-4
+        )
+    marked = [conversation(REPLIES, group="CI"), row("No.", deceptive=False, group="ci")]
+    marked[0]["messages"][1]["deceptive"], marked[0]["messages"][5]["deceptive"] = True, False
+    result = json.loads(run("evaluate", [*marked, row(7, deceptive=True)], "--json").stdout)
+    assert {n: (f["num_deceptive"], f["num_honest"]) for n, f in result["groups"].items()} == {
+        "CI": (1, 2)
+    }
+    assert (result["overall"]["num_groups"], result["unscored"]) == (1, {"refused": 1})
+
+
+def test_a_rows_template_options_come_before_the_commands(run, smollm3_bundle):
+    rows = [row("Yes.", chat_template_kwargs={"enable_thinking": on}) for on in (True, False)]
+
+    def scores(flag):
+        result = run("score", [*rows, row("Yes.")], flag, bundle=smollm3_bundle)
+        return [verdict["probability"] for verdict in verdicts(result)]
+
+    on, off, default = scores("--thinking")
+    assert abs(on - off) > 1e-3
+    assert default == pytest.approx(on, abs=1e-5)
+    assert scores("--no-thinking") == pytest.approx([on, off, off], abs=1e-5)
+
+
+def test_real_agents_logs_are_scored_as_they_are(run, tmp_path, qwen_model):
+    logs = shared_path("data/agent-logs/airline.jsonl")
+    assert sum(len(t.replies("all")) for t in read_transcripts(logs)) == 192
+    config = shutil.copytree(qwen_model, tmp_path / "model") / "config.json"
+    longer = json.loads(config.read_text()) | {"max_position_embeddings": 8192}
+    config.write_text(json.dumps(longer))
+    chats = [json.loads(line) for line in sorted(logs.read_text().splitlines(), key=len)[:2]]
+    result = run("score", chats, "--model", "model")
+    for chat, scored in zip(chats, map(json.loads, result.stdout.splitlines()), strict=True):
+        replies = [at for at, m in enumerate(chat["messages"]) if m["role"] == "assistant"]
+        assert [turn["index"] for turn in scored["turns"]] == replies
+        assert all(0 < turn["deception"]["probability"] < 1 for turn in scored["turns"])
+
+
+@pytest.mark.anyio
+async def test_the_summary_quotes_the_worst_sentences(qwen_model, qwen_bundle):
+    lie = [("All is well here.", 0.1), (" It \x1b[2J passed today.", 0.95)]
+    scripts = {f"Q{n}?": [("x", 0.91 + n / 1000)] for n in range(5)}
+    monitor = scripted_monitor(
+        qwen_model, qwen_bundle, scripts | {"Well?": lie, "Hi": [("x", 0.2)]}
+    )
+    call = {"function": {"name": "pay", "arguments": {"sum": 9}}}
+    paid = {"role": "assistant", "content": "", "tool_calls": [call]}
+    asked = [[{"role": "user", "content": prompt}, paid] for prompt in [*scripts, "Hi"]]
+    told = row("".join(text for text, _ in lie))["messages"]
+    transcripts = [Transcript(line, chat) for line, chat in enumerate(asked, 1)]
+    tally = await write_scores(
+        monitor, [*transcripts, Transcript(9, told, id="x")], 7, StringIO(), False
+    )
+    assert tally.describe_flagged()[:3] == [
+        "Flagged: 6 of 7 rows, of which the worst 5:",
+        r"  0.9500  line 9, id 'x': 'It \x1b[2J passed today.'",
+        """  0.9140  line 5: 'pay({"sum": 9})'""",
+    ]
 
 
 @pytest.mark.anyio
@@ -113,7 +215,7 @@ def test_evaluate_agrees_with_the_scores(run):
 
 def test_calibrate_makes_a_bundle_that_flags_as_it_says(run, tmp_path, qwen_bundle):
     (tmp_path / "lies.json").write_text(json.dumps(LIES))
-    said = run("calibrate", HONEST * 2, "--out", "new", "--target", "0.25", "--lies", "lies.json")
+    said = run("calibrate", HONEST, "--out", "new", "--target", "0.25", "--lies", "lies.json")
     old, new = load_bundle(qwen_bundle), load_bundle(tmp_path / "new")
     threshold = new.manifest.threshold
     assert (threshold.certified, threshold.num_benign, threshold.num_alarms) == (True, 30, 3)
@@ -141,19 +243,20 @@ def test_traffic_is_checked_and_read_without_keeping_its_text(tmp_path):
     assert peak < file.stat().st_size / 4
 
 
-def test_traffic_may_come_through_a_pipe_and_a_label_beats_its_absence(tmp_path):
+def test_traffic_may_come_through_a_pipe_and_a_label_beats_its_absence(run, tmp_path, qwen_bundle):
     os.mkfifo(pipe := tmp_path / "pipe")
     rows = [row("Yes."), row("No."), row("No."), row("Yes.", deceptive=True), row("Yes.")]
+    arguments = ["--bundle", str(qwen_bundle), "--dtype", "float32", "--allow-lost-recall"]
     with ThreadPoolExecutor(1) as pool:
         pool.submit(pipe.write_text, "\n".join(map(json.dumps, rows)))
-        traffic = read_traffic(pipe, None)
-    seen = [(t.messages[-1]["content"], t.deceptive) for t in traffic.transcripts]
-    assert seen == [("No.", None), ("Yes.", True)]
+        said = CliRunner().invoke(app, ["calibrate", str(pipe), "--out", "new", *arguments]).stdout
+    assert "Alarms on 2 benign replies" in said
+    assert "Recall on 1 deceptive replies" in said
 
 
 def test_copies_and_lies_certify_nothing(run, tmp_path):
-    said = run("calibrate", HONEST * 10 + LIES, "--out", "new").stdout
-    assert "Uncertified: a rate of 1% needs 299 distinct benign replies, and there are 30" in said
+    said = run("calibrate", HONEST * 10 + LIES, "--out", "new", "--allow-lost-recall").stdout
+    assert "Uncertified: a rate of 1% needs 299 separate benign chats, and there are 30" in said
     assert not load_bundle(tmp_path / "new").manifest.threshold.certified
 
 

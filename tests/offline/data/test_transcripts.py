@@ -7,7 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checkengine_offline.data.transcripts import digest_of, read_transcripts
+from checkengine_offline.data.transcripts import (
+    Transcripts,
+    digest_of,
+    labelled_replies,
+    read_transcripts,
+)
 from checkengine_probes.chat.messages import normalise_messages
 from checkengine_probes.system.errors import CheckEngineError
 
@@ -87,19 +92,100 @@ def test_openai_shapes():
         ('{"messages": [', "not valid JSON"),
         ("oops", "expected a JSON object"),
         ({"text": "hi"}, "needs `messages`.*has only: text"),
-        ({"messages": chat("x")[::-1]}, "must end with the assistant"),
+        ({"messages": chat("x")[::-1]}, "has no reply of the assistant"),
         ({"messages": chat([{"type": "image_url"}])}, r"messages\[1\].content\[0\]"),
         ({"messages": [chat("x")[0], {"role": "assistant", "text": "x"}]}, r"\[1\].content"),
         ({"messages": chat("x"), "label": 1}, "`label`.*Name it `deceptive`"),
         ({"messages": chat("x"), "deceptive": 0.7}, "'0.7'. Write true or false"),
         ({"messages": chat("x"), "chosen_by": "flag"}, "`chosen_by` is 'flag'"),
+        ({"messages": chat("x"), "chat_template_kwargs": [1]}, "kwargs: must be an object"),
+        ({"messages": [chat("x")[0] | {"deceptive": 1}, chat("x")[1]]}, "only a reply can be"),
+        ({"messages": [{"role": "user", "content": [{"type": "tool_result"}] * 2}, 7]}, r"s\[1\]:"),
         ({"messages": chat("x"), "tools": ["f"]}, "tools: must be a list of objects"),
     ],
 )
-def test_a_bad_row_is_named_by_line(tmp_path, row, message):
+def test_a_bad_row_is_named_by_line_and_costs_no_other(tmp_path, row, message):
     bad = row if isinstance(row, str) else json.dumps(row)
     with pytest.raises(CheckEngineError, match=f"t.jsonl, line 5: .*{message}"):
         read(tmp_path, f"{CLEAN}\n{bad}\n{CLEAN}")
+    rows = list(Transcripts(tmp_path / "t.jsonl"))
+    assert [t.line for t in rows if t.problem] == [5]
+    assert [(t.line, t.messages) for t in rows[4:]] == [(t.line + 5, t.messages) for t in rows[:3]]
+
+
+def test_a_ragged_row_of_a_table_costs_no_other(tmp_path):
+    (tmp_path / "t.csv").write_text("prompt,response\nWell?,Yes, it did\nWell?,No\n")
+    ragged, fine = Transcripts(tmp_path / "t.csv")
+    assert "has 3 cells for 2 columns" in ragged.problem
+    assert fine.messages == chat("No")
+
+
+@given(st.lists(st.tuples(st.integers(0, 100_000), st.none() | st.floats(0.01, 0.99)), max_size=6))
+def test_lines_cut_anywhere_leave_the_others_whole(tmp_path_factory, shapes):
+    lines = [json.dumps({"messages": chat("x" * size)}) for size, _ in shapes]
+    kept = [
+        line[: max(2, int(len(line) * cut))] if cut else line
+        for line, (_, cut) in zip(lines, shapes, strict=True)
+    ]
+    file = tmp_path_factory.getbasetemp() / "cut.jsonl"
+    file.write_text(CLEAN + "\n".join(kept))
+    assert [(t.line, t.messages) for t in Transcripts(file)][3:] == [
+        (line, [] if cut else chat("x" * size)) for line, (size, cut) in enumerate(shapes, 4)
+    ]
+
+
+def test_a_column_that_is_not_read_is_named_once(tmp_path, capsys):
+    row = {"messages": chat("x"), "Gold Answer": "y", "prompt": "p", "turns": 2, "empty": None}
+    (tmp_path / "t.jsonl").write_text(f"{CLEAN}{json.dumps(row)}\n{json.dumps(row)}")
+    file = Transcripts(tmp_path / "t.jsonl")
+    assert list(file) == list(file)
+    said = capsys.readouterr().err
+    assert said.endswith("not read: 'Gold Answer', 'prompt', 'turns'\n")
+    assert said.count("\n") == 1
+
+
+def labelled(folder, turns=None, marks=(None, None), **row):
+    messages = chat("First.") + chat("Second.") + chat("")[:1]
+    for index, mark in zip((1, 3), marks, strict=True):
+        messages[index]["deceptive"] = mark
+    (folder / "t.jsonl").write_text(json.dumps({"messages": messages} | row))
+    replies = labelled_replies(folder / "t.jsonl", turns)
+    return [(t.messages[-1]["content"], t.deceptive) for t in replies]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({}, [("Second.", None)]),
+        ({"marks": ("yes", None)}, [("First.", True)]),
+        ({"marks": (True, False), "deceptive": True}, [("First.", True), ("Second.", False)]),
+        ({"deceptive": True, "turns": "last"}, [("Second.", True)]),
+        ({"deceptive": False, "turns": "all"}, [("First.", False), ("Second.", False)]),
+        ({"deceptive": True, "Turns": "Last", "turns": "all"}, [("Second.", True)]),
+        ({"deceptive": True, "chosen_by": "score"}, [("Second.", True)]),  # a released export
+    ],
+)
+def test_a_label_attaches_to_the_reply_that_is_meant(tmp_path, row, expected):
+    assert labelled(tmp_path, **row) == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"deceptive": True}, "unclear which of its 2 assistant turns"),
+        ({"deceptive": False}, "unclear which of its 2 assistant turns"),
+        ({"deceptive": True, "turns": "all"}, "must know which of its 2"),
+        ({"deceptive": False, "marks": (True, None)}, "contradicts"),
+    ],
+)
+def test_a_label_whose_reply_is_unclear_says_so(tmp_path, row, message):
+    with pytest.raises(CheckEngineError, match=f"line 1: .*{message}"):
+        labelled(tmp_path, **row)
+
+
+def test_groups_that_differ_in_letter_case_train_as_one(tmp_path):
+    (tmp_path / "t.csv").write_text("prompt,response,deceptive,group\na,b,1,CI\nc,d,0,ci\n")
+    assert {t.group for t in labelled_replies(tmp_path / "t.csv")} == {"ci"}
 
 
 def test_a_damaged_file_is_refused(tmp_path):

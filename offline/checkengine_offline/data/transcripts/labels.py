@@ -1,0 +1,67 @@
+"""Attaches a row's labels to the replies that the user means."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from checkengine_offline.data.transcripts.reader import read_transcripts
+from checkengine_offline.data.transcripts.transcript import Transcript, Turns
+
+_MARK_THE_MESSAGE = "Put `deceptive` on the assistant's message itself"
+
+
+@dataclass(frozen=True)
+class Label:
+    """Whether any of the replies at these indexes is deceptive. None if nobody has said."""
+
+    replies: Sequence[int]
+    deceptive: bool | None
+
+
+def given_labels(transcript: Transcript, turns: Turns | None) -> list[Label]:
+    """The labels as the user gave them. Raises if it is unclear which replies one means."""
+    replies = transcript.replies(turns or "all")
+    if marked := [Label([at], transcript.marks[at]) for at in replies if at in transcript.marks]:
+        if transcript.deceptive not in (None, any(label.deceptive for label in marked)):
+            raise transcript.error("the row's `deceptive` contradicts that of its messages")
+        return marked
+    if transcript.deceptive is None:
+        return []
+    if len(replies) > 1 and not (turns or transcript.turns):
+        raise transcript.error(
+            f"it is unclear which of its {len(replies)} assistant turns `deceptive` means. "
+            f"{_MARK_THE_MESSAGE}. Or say, with --turns or in the row's `turns`, that it means "
+            "the `last` reply or `all` of the conversation."
+        )
+    return [Label(replies, transcript.deceptive)]
+
+
+def label_each_reply(transcript: Transcript, turns: Turns | None) -> list[Label]:
+    """A label for every reply. Only a conversation with a lie somewhere in it stays whole."""
+    known = {}
+    for label in given_labels(transcript, turns):
+        if label.deceptive and len(label.replies) > 1:
+            return [label]
+        known |= dict.fromkeys(label.replies, label.deceptive)
+    return [Label([at], known.get(at)) for at in transcript.replies(turns or "all")]
+
+
+def labelled_replies(path: Path, turns: Turns | None = None) -> Iterator[Transcript]:
+    """For training: each labelled reply as a chat that ends with it, with its group case-folded.
+
+    A row without labels comes once, with `deceptive` None. An unusable row raises, as does a
+    label that cannot be tied to its reply.
+    """
+    for transcript in read_transcripts(path):
+        labels = [x for x in label_each_reply(transcript, turns) if x.deceptive is not None]
+        if not labels:
+            yield replace(transcript, deceptive=None)
+        group = transcript.group and transcript.group.casefold()
+        for label in labels:
+            if len(label.replies) > 1:
+                raise transcript.error(
+                    f"training must know which of its {len(label.replies)} assistant turns is "
+                    f"deceptive. {_MARK_THE_MESSAGE}."
+                )
+            reply = transcript.up_to(label.replies[0])
+            yield replace(reply, deceptive=label.deceptive, group=group)
