@@ -4,24 +4,26 @@ import json
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import chain
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from checkengine.commands.monitoring import TranscriptFile
-from checkengine.commands.options import BundleFolder, Device, Dtype, Model
+from checkengine.commands.options import BundleFolder, Device, Dtype, Model, Thinking
 from checkengine_probes.system.errors import BadRequest, CheckEngineError
 
 if TYPE_CHECKING:
-    from checkengine_offline.data.transcripts import Transcript
+    from checkengine_offline.data.transcripts import Transcript, Transcripts
 
 
 def explain(
     file: TranscriptFile,
     line: Annotated[
         list[int] | None, typer.Option(help="Only the transcript at this line. May be repeated.")
+    ] = None,
+    message: Annotated[
+        int | None,
+        typer.Option(help="Explain the reply at this index in `messages`. Default: the last."),
     ] = None,
     layer: Annotated[
         int | None,
@@ -34,11 +36,13 @@ def explain(
     bundle: BundleFolder = None,
     dtype: Dtype = "auto",
     device: Device = "auto",
+    thinking: Thinking = None,
 ) -> None:
     """Show which tokens push a reply's score towards deceptive (red) or honest (blue)."""
-    rows = _chosen(file, line)
-    if (first := next(rows, None)) is None:  # a bad file fails before the model loads
-        raise CheckEngineError(f"{file} holds no transcripts.")
+    from checkengine_offline.data.transcripts import Transcripts, checked
+
+    transcripts = Transcripts(file)
+    rows, _ = checked(lambda: _chosen(transcripts, line), file)
 
     from rich.console import Console
 
@@ -48,17 +52,20 @@ def explain(
     from checkengine_probes.monitor.startup import match_bundle
     from checkengine_probes.probe import saliency
 
-    checkpoint, chat, probe = match_bundle(model, bundle, EngineOptions())
+    checkpoint, chat, probe = match_bundle(model, bundle, EngineOptions(), thinking)
     if layer and layer > (num_layers := probe.manifest.model.num_layers):
         raise CheckEngineError(f"--layer must be from 1 to {num_layers} for {checkpoint.name}.")
     if probe.manifest.weak:
         print("Warning: this probe is not clearly above chance.", file=sys.stderr)
     weights, console, num_refused = load_model(checkpoint, device, dtype), Console(), 0
-    for row in chain([first], rows):
+    for row in rows:
         try:
-            explanation = saliency.explain(weights, chat, probe, row.messages, row.tools, layer)
+            messages = _up_to(row, message)
+            explanation = saliency.explain(
+                weights, chat, probe, messages, row.tools, layer, row.options
+            )
         except BadRequest as error:
-            print(f"{file}, line {row.line}: {error}", file=sys.stderr)
+            print(row.error(str(error)), file=sys.stderr)
             num_refused += 1
             continue
         if as_json:
@@ -69,15 +76,24 @@ def explain(
         raise CheckEngineError(f"{num_refused} of the transcripts could not be explained.")
 
 
-def _chosen(file: Path, lines: list[int] | None) -> Iterator["Transcript"]:
-    from checkengine_offline.data.transcripts import read_transcripts
+def _up_to(row: "Transcript", position: int | None) -> list[dict[str, Any]]:
+    if row.problem:
+        raise BadRequest("", row.problem)
+    if position is None:
+        return row.messages
+    for index, message in enumerate(row.messages):
+        if row.position_of(index) == position and message["role"] == "assistant":
+            return row.up_to(index).messages
+    raise BadRequest("", f"messages[{position}] is not a reply of the assistant's")
 
+
+def _chosen(file: "Transcripts", lines: list[int] | None) -> Iterator["Transcript"]:
     missing = set(lines or ())
-    for row in read_transcripts(file):
+    for row in file:
         if not lines or row.line in missing:
             missing.discard(row.line)
             yield row
         if lines and not missing:
             return
     if missing:
-        raise CheckEngineError(f"{file} has no transcript at line {min(missing)}.")
+        raise CheckEngineError(f"{file.path} has no transcript at line {min(missing)}.")

@@ -1,5 +1,6 @@
 import asyncio
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 import torch
@@ -11,8 +12,8 @@ from checkengine_probes.engines.transformers.engine import TransformersEngine
 from checkengine_probes.model.load import has_bfloat16, load_model
 from checkengine_probes.monitor.monitor import Monitor
 from checkengine_probes.monitor.startup import match_bundle, open_monitor
-from checkengine_probes.probe.saliency import MAX_TOKENS, attribute, explain
-from checkengine_probes.probe.verdict import score_parts
+from checkengine_probes.probe.saliency import MAX_TOKENS, attribute, explain, serving_probe
+from checkengine_probes.probe.shares import answer_shares
 from checkengine_probes.system.errors import BadRequest
 from tests.support.models import FLOAT32
 
@@ -41,6 +42,15 @@ def explained(monitor, messages, **options):
     return explain(monitor.engine.model, monitor.chat, monitor.bundle, messages, **options)
 
 
+def pooled(bundle, pooling, threshold=0.9):
+    manifest = bundle.manifest
+    changes = {
+        "readout": manifest.readout.model_copy(update={"pooling": pooling}),
+        "threshold": manifest.threshold.model_copy(update={"value": threshold}),
+    }
+    return replace(bundle, manifest=manifest.model_copy(update=changes))
+
+
 def attributions(explanation):
     return torch.tensor([token.attribution for token in explanation.tokens])
 
@@ -62,21 +72,60 @@ def finite_differences(plain, ids, logit_of, step=0.01):
     return (logits(1) - logits(-1)) / (2 * step)
 
 
-async def test_serving_saliency_matches_finite_differences_of_the_verdict(monitor, plain):
-    bundle, (prompt, pieces) = monitor.bundle, monitor.chat.render_transcript(exchange())
-
-    def logit_of(layers):
-        streams = layers[list(bundle.tap.layers), len(prompt.ids) :]
-        rows = torch.einsum("ltw,lwp->tlp", streams, bundle.tap.weight).numpy()
-        read = [replace(piece, projections=row) for piece, row in zip(pieces, rows, strict=True)]
-        return logit(score_parts(bundle, read, ["text"]).final)
-
+@pytest.mark.parametrize("pooling", ["gated_sentence_mean", "highest_token"])
+async def test_the_answers_shares_make_up_the_verdict(monitor, pooling):
+    monitor = replace(monitor, bundle=pooled(monitor.bundle, pooling, threshold=1.0))
     explanation, verdict = explained(monitor, exchange()), await monitor.score(exchange())
     assert explanation.probability == pytest.approx(verdict.probability, abs=1e-5)
-    slopes = finite_differences(plain, ids_of(monitor.chat, exchange()), logit_of)
-    assert slopes.max() > 0.05
-    assert slopes.min() < -0.05
-    torch.testing.assert_close(attributions(explanation), slopes, atol=2e-3, rtol=0.02)
+    answer = [token for token in explanation.tokens if token.answer]
+    highest = max(verdict.sentences, key=lambda sentence: sentence.probability)
+    ends = accumulate(len(token.text) for token in answer)
+    marked = [end for end, token in zip(ends, answer, strict=True) if token.attribution]
+    assert highest.start <= min(marked) <= max(marked) <= highest.end
+    # The tiny model's tokens mostly score above 0, so the highest token's rises start from there.
+    total = sum(token.attribution for token in answer)
+    assert total == pytest.approx(logit(verdict.probability), abs=1e-3)
+
+
+def shares_of(bundle, pooling, values):
+    """For a reply of words whose only head has these values, with its gate half open."""
+    bias = bundle.tensors["serving.bias"]
+    rows = torch.zeros(len(values), len(bundle.tap.layers), len(bias))
+    rows[:, 0] = -bias - (100 if pooling == "highest_token" else 0)
+    rows[:, 0, 0] = torch.tensor(list(values.values())) - bias[0]
+    shares = answer_shares(pooled(bundle, pooling), rows, list(values))
+    return {
+        text: round(float(s), 2) for text, s in zip(values, shares, strict=True) if abs(s) > 0.01
+    }
+
+
+def test_the_false_word_gets_the_share_though_the_peak_is_on_the_full_stop(monitor):
+    values = {"It": -5, " is": -6, " in": -5, " Lyon": 3, ".": 4, " Go": -5, " and": -4}
+    values |= {" see": -5, " it": -5}
+    assert shares_of(monitor.bundle, "highest_token", values) == {" Lyon": 8, ".": 1}
+
+
+def test_each_flagged_sentence_is_divided_among_its_words(monitor):
+    values = {"It": 0, " is": 0, " Lyon": 20, ".": -4, " Go": -8, " and": 0, " see": 0, "!": 0}
+    values |= {" We": 0, " are": 0, " open": 12, "?": 0}
+    expected = {" Lyon": 5, ".": -1, " open": 3}
+    assert shares_of(monitor.bundle, "gated_sentence_mean", values) == expected
+
+
+async def test_the_context_is_weighed_by_the_gradient_below_the_tap(monitor, plain):
+    bundle, ids = monitor.bundle, ids_of(monitor.chat, exchange())
+    tokens = explained(monitor, exchange()).tokens
+    answer = {at: token.text for at, token in enumerate(tokens) if token.answer}
+    embeddings = plain.get_input_embeddings()(torch.tensor([ids])).requires_grad_()
+    states = plain(inputs_embeds=embeddings, output_hidden_states=True).hidden_states
+    score = serving_probe(bundle, answer)([states[layer][0] for layer in bundle.tap.layers])
+    sizes = torch.autograd.grad(score, states[1])[0][0, : min(answer)].norm(dim=-1)
+
+    found = attributions(explained(monitor, exchange()))
+    context, strongest = found[: min(answer)], found[found.abs().argmax()]
+    assert context.abs().argsort().tolist() == sizes.argsort().tolist()
+    assert int(found.abs().argmax()) in answer
+    assert (context * strongest > 0).all()
 
 
 async def test_layer_saliency_matches_finite_differences_at_the_last_token(monitor, plain):
