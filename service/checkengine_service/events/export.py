@@ -69,7 +69,7 @@ def _transcript(event: Event, by_score: bool) -> dict[str, Any] | None:
     """None for a reply without an answer, which nothing can score."""
     assert event.messages
     *earlier, reply = event.messages
-    if not ((reply.get("content") or "").strip() or reply.get("tool_calls")):
+    if not (reply["content"].strip() or reply.get("tool_calls")):
         return None
     # The event's verdict and review say nothing of the chat's earlier replies.
     row: dict[str, Any] = {"id": event.id, "messages": event.messages, "turns": "last"}

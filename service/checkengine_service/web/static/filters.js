@@ -15,7 +15,12 @@ const OF_VIEWS = ["verdict", "order", "chosen_by"];
 const SCORES = { min_probability: "score from", max_probability: "score up to" };
 const OTHERS = ["model", "probe", "request_id", "review", "since", "until", "key", "user", "metadata"];
 const NAMES = [...OF_VIEWS, ...Object.keys(SCORES), ...OTHERS];
-const HINTS = { metadata: "name=value", min_probability: "0 to 100%", max_probability: "0 to 100%", review: "none, any, right or wrong" };
+const HINTS = {
+  metadata: "name=value",
+  min_probability: "0 to 100%",
+  max_probability: "0 to 100%",
+  review: "none, any, right or wrong",
+};
 
 const linked = [...new URLSearchParams(location.search)].filter(([name]) => NAMES.includes(name));
 export const filter = new URLSearchParams(linked.length ? linked.filter(([, value]) => value) : VIEWS.flagged);

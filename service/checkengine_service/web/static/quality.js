@@ -61,8 +61,9 @@ function estimate(figure, format) {
 
 function testRow([name, figures]) {
   const [best] = Object.entries(figures.baselines).toSorted(([, a], [, b]) => b.value - a.value);
+  const size = `${figures.num_deceptive} deceptive and ${figures.num_honest} honest replies`;
   return [
-    [name.replaceAll("_", " "), el("span.muted", {}, `${figures.num_deceptive} deceptive and ${figures.num_honest} honest replies`)],
+    [name.replaceAll("_", " "), el("span.muted", {}, size)],
     estimate(figures.recall, percent),
     estimate(figures.false_alarm_rate, percent),
     estimate(figures.auroc, decimal),
