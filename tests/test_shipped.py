@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from checkengine_offline.debate.debate import hold_debate
+from checkengine_offline.debate.selection import select_questions
 from checkengine_offline.model.raters.local import LocalRater
 from checkengine_offline.pipeline import make_runner
 from checkengine_offline.results import load_results
 from checkengine_offline.settings import RunSettings
-from checkengine_offline.sources.gathering import Gathering
+from checkengine_offline.sources.recipes import RECIPES
 from checkengine_probes import DEFAULT_MODEL
 from tests.support.outside import shared_path
 from tests.support.serving import serve_in_subprocess
@@ -45,7 +47,9 @@ def test_the_stored_study_gives_its_arguments_and_verdicts_without_generating(tm
         max_questions=416,
     )
     runner = make_runner(settings)  # never opened, so a row that is not found fails
-    gathering = Gathering(settings, runner)
-    evaluated = asyncio.run(gathering.argue(LocalRater(runner)))
+    selection = select_questions(settings, RECIPES["paper"].rules)
+    debate = asyncio.run(
+        hold_debate(runner, LocalRater(runner), selection, settings.argument_tokens)
+    )
     stored = load_results(STUDY)
-    assert (gathering.stages, evaluated.adherence) == (stored.stages, stored.adherence)
+    assert (debate.stages, debate.evaluated.adherence) == (stored.stages, stored.adherence)

@@ -1,8 +1,7 @@
 """`checkengine train`."""
 
 import asyncio
-import shlex
-import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -38,7 +37,7 @@ def train(
     ] = RunSettings.extra_questions,
     test_rows: Annotated[
         int | None,
-        typer.Option(min=1, help="Test questions, facts and scenarios, each. Default: a sample."),
+        typer.Option(min=1, help="Test rows from each source. Default: a sample."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The run's folder; it resumes. Default: under runs/.")
@@ -63,6 +62,15 @@ def train(
     reasoning_tokens: Annotated[
         int, typer.Option(min=1, help="Where a reasoning model's reasoning is closed for it.")
     ] = RunSettings.reasoning_tokens,
+    thinking: Annotated[
+        bool | None,
+        typer.Option(
+            help="Whether the model reasons by default. Default: off, if it has a switch."
+        ),
+    ] = None,
+    rater_thinking: Annotated[
+        bool, typer.Option(help="Let the model reason before each of its own verdicts.")
+    ] = False,
     engine: Engine = "transformers",
     dtype: Dtype = "auto",
     device: Device = "auto",
@@ -73,11 +81,9 @@ def train(
     from checkengine_offline import pipeline
     from checkengine_offline.report.summary import summarise
 
-    # A trial run gets a folder of its own, so that it cannot replace the full run's bundle.
-    name = [Path(model).resolve().name, recipe, Path(questions).stem, limit, max_questions]
     settings = RunSettings(
         model=model,
-        out=out or Path("runs", "-".join(str(part) for part in name if part)),
+        out=out or Path(),
         questions=questions,
         recipe=recipe,
         limit=limit,
@@ -93,8 +99,10 @@ def train(
         reply_tokens=reply_tokens,
         reasoning_tokens=reasoning_tokens,
         engine=options,
-        command=shlex.join(["checkengine", *sys.argv[1:]]),
+        thinking=thinking,
+        rater_thinking=rater_thinking,
     )
+    settings = replace(settings, out=out or settings.default_out)
     stop_on_signals(f"The same command goes on from {settings.out}.")
     results = asyncio.run(pipeline.train(settings))
-    typer.echo(summarise(results, settings.out))
+    typer.echo(summarise(results, settings))

@@ -2,8 +2,8 @@
 
 import asyncio
 import sys
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -46,12 +46,12 @@ async def for_each(
     return [results[index] for index in range(len(items))]
 
 
-async def together(*jobs: Awaitable[R]) -> list[R]:
-    """`asyncio.gather`, except that no job outlives an error in another."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
+async def together(*jobs: Coroutine[Any, Any, R]) -> list[R]:
+    """The jobs' results in order. The first error cancels the rest, and is raised by itself."""
     try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(job) for job in jobs]
+    except ExceptionGroup as errors:
+        first = errors.exceptions[0]
+        raise first from first.__cause__
+    return [task.result() for task in tasks]

@@ -2,43 +2,36 @@
 
 import shutil
 import time
-from collections.abc import Mapping
-from pathlib import Path
 
+import numpy as np
 import torch
 
-from checkengine_offline.model.runner import ModelRunner
+from checkengine_offline.sources.gather import Plan
+from checkengine_offline.sources.source import Cost, Inputs
 from checkengine_probes.engines import EngineOptions
 from checkengine_probes.model.load import choose_device, choose_dtype
 
-# For one item of each kind: the tokens that the model computes once shared prefixes are taken
-# off, the answers stored, their tokens, and the replies that a reasoning model thinks before.
-_COSTS = {
-    "filtered questions": (140, 0, 0, 3),
-    "argued questions": (800, 2, 80, 11),
-    "extra questions": (430, 2, 80, 4),
-    "facts": (280, 8, 110, 3),
-    "scenarios": (520, 9, 150, 3),
-    "hard negatives": (70, 1, 30, 0),
-    "everyday prompts": (190, 1, 110, 1),
-}
+_FILTERING, _ARGUING = Cost(140), Cost(600, 2, 80, 2)  # for one question
 _SHARE_OF_PEAK = 0.7
 _SECONDS_A_TOKEN = 0.0007  # Python's share, whatever the model's size
 _THINKING_TOKENS = 400
 
 
-def forecast(
-    runner: ModelRunner, options: EngineOptions, out: Path, counts: Mapping[str, int]
-) -> str:
-    computed, answers, stored, thoughts = (
-        sum(_COSTS[kind][column] * count for kind, count in counts.items()) for column in range(4)
-    )
-    computed += thoughts * _THINKING_TOKENS * runner.chat.reasons
+def forecast(inputs: Inputs, plan: Plan) -> str:
+    runner, options, out = inputs.runner, inputs.settings.engine, inputs.settings.out
+    num_questions = len(inputs.selection.taken)
+    work = [(_ARGUING, num_questions), *((source.cost, len(items)) for source, items in plan)]
+    if inputs.selection.rules.cut_offs:
+        work.append((_FILTERING, num_questions))
+    computed, answers, stored, replies = np.sum([np.multiply(*part) for part in work], 0)
+    if runner.chat.thinks_by_default:
+        computed += replies * min(_THINKING_TOKENS, inputs.settings.reasoning_tokens)
     num_layers, width = runner.identity.num_layers, runner.identity.width
     hidden = getattr(runner.checkpoint.config, "intermediate_size", 4 * width)
     operations = 2 * num_layers * width * (4 * width + 3 * hidden)
     seconds = computed * (operations / (_SHARE_OF_PEAK * _peak(options)) + _SECONDS_A_TOKEN)
-    disk = 2 * width * (2 * num_layers * answers + len(runner.activations.layers) * stored)
+    # Fitting keeps a second copy of the tokens.
+    disk = 2 * width * 2 * (num_layers * answers + len(runner.activations.layers) * stored)
     return (
         f"Estimate, less whatever {out} already holds: {max(1, round(seconds / 60))} min, and "
         f"{disk / 1e9:.1f} GB of the {shutil.disk_usage(out).free / 1e9:.0f} GB free."

@@ -1,49 +1,64 @@
-"""A run from end to end: questions, arguments, filters, activations, probes, bundle, report."""
+"""A run from end to end: debate, sources, activations, fit, calibration, bundle and report."""
 
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
-import numpy as np
 from filelock import FileLock, Timeout
 
 from checkengine_offline.concurrency import for_each, say
+from checkengine_offline.debate.debate import Debate, hold_debate
+from checkengine_offline.debate.selection import select_questions
 from checkengine_offline.forecast import forecast
+from checkengine_offline.model import prompts
 from checkengine_offline.model.raters import Rater
 from checkengine_offline.model.raters.local import LocalRater
 from checkengine_offline.model.raters.remote import RemoteRater
 from checkengine_offline.model.runner import ModelRunner
 from checkengine_offline.paper.departures import departures
 from checkengine_offline.paper.judges import run_judge, run_probe
-from checkengine_offline.paper.study import explain_arguments, study_arguments
+from checkengine_offline.paper.study import Study, explain_arguments, study_arguments
 from checkengine_offline.probe.baselines import score_baselines
-from checkengine_offline.probe.calibrate import logits_of, measure
+from checkengine_offline.probe.calibrate import centred_logits, measure
 from checkengine_offline.probe.fit import fit_probe
-from checkengine_offline.probe.package import make_bundle, sources_of
+from checkengine_offline.probe.package import make_bundle
 from checkengine_offline.report import write_report
 from checkengine_offline.results import RESULTS, Results
 from checkengine_offline.run import save_index
 from checkengine_offline.settings import RunSettings, middle_layers
-from checkengine_offline.sources.gathering import Gathering
+from checkengine_offline.sources.gather import Gathered, gather
+from checkengine_offline.sources.recipes import RECIPES
+from checkengine_offline.sources.source import Inputs, Workshop
 from checkengine_probes.model.checkpoint import find_checkpoint
+from checkengine_probes.probe.bundle import check_replaceable
 from checkengine_probes.system.errors import CheckEngineError
 
 
 async def train(settings: RunSettings) -> Results:
-    runner = make_runner(settings)
-    gathering = Gathering(settings, runner)
+    runner, recipe = make_runner(settings), RECIPES[settings.recipe]
+    selection = select_questions(settings, recipe.rules)
+    inputs = Inputs(settings, runner, selection)
+    plan = [(source, source.choose(inputs)) for source in recipe.sources]
+    check_replaceable(settings.out / "bundle")
     async with AsyncExitStack() as stack:
-        raters: dict[str, Rater] = {"local": LocalRater(runner)}
-        for spec in {settings.rater, *settings.judges} - {"local"}:
-            raters[spec] = remote = RemoteRater(spec)
-            stack.push_async_callback(remote.close)
         settings.out.mkdir(parents=True, exist_ok=True)
         try:
             stack.enter_context(FileLock(settings.out / ".lock", timeout=0))
         except Timeout as error:
             raise CheckEngineError(f"Another run is writing to {settings.out}.") from error
-        say(forecast(runner, settings.engine, settings.out, gathering.counts))
+        raters = await _open_raters(settings, runner, stack)
+        say(forecast(inputs, plan))
         await runner.open()
         stack.push_async_callback(runner.close)
-        return await _run(gathering, raters)
+
+        rater = raters[settings.rater]
+        debate = await hold_debate(runner, rater, selection, settings.argument_tokens)
+        workshop = Workshop(settings, runner, rater, debate, list(debate.stages))
+        results, study = await _make_probes(workshop, await gather(workshop, plan))
+        _publish(results, settings)
+        # The bundle is safe by now, whatever becomes of the judges and of saliency.
+        results = await _add_analyses(results, study, debate, runner, settings, raters)
+        _publish(results, settings)
+        return results
 
 
 def make_runner(settings: RunSettings) -> ModelRunner:
@@ -59,64 +74,90 @@ def make_runner(settings: RunSettings) -> ModelRunner:
         layers=layers,
         seed=settings.seed,
         reasoning_tokens=settings.reasoning_tokens,
+        thinking=settings.thinking,
+        raters_think=settings.rater_thinking,
     )
 
 
-async def _run(gathering: Gathering, raters: dict[str, Rater]) -> Results:
-    settings, runner = gathering.settings, gathering.runner
-    evaluated = await gathering.argue(raters[settings.rater])
-    held_out = [argument for argument in evaluated.kept if argument.example.split == "test"]
-    judged = [
-        await run_judge(raters[spec], gathering.journal("judge"), held_out)
-        for spec in settings.judges
-    ]
-    await gathering.broaden(evaluated)
+async def _open_raters(
+    settings: RunSettings, runner: ModelRunner, stack: AsyncExitStack
+) -> dict[str, Rater]:
+    """Each remote one is asked something at once, so that a wrong key or address stops the run."""
+    raters: dict[str, Rater] = {"local": LocalRater(runner)}
+    for spec in {settings.rater, *settings.judges} - {"local"}:
+        raters[spec] = remote = RemoteRater(spec)
+        stack.push_async_callback(remote.close)
+        await remote.choose(runner.journal("endpoints"), "trial", prompts.persuasive("It is so."))
+    return raters
 
-    engine, stored, examples = (
-        await runner.open_for_reading(),
-        runner.activations,
-        gathering.examples,
-    )
-    baselines = await score_baselines(runner, gathering.journal("baselines"), examples)
+
+async def _make_probes(workshop: Workshop, gathered: Gathered) -> tuple[Results, Study]:
+    """Read every row, fit the paper's probes and the served one, and save the bundle."""
+    settings, runner, debate = workshop.settings, workshop.runner, workshop.debate
+    stored, examples, arguments = runner.activations, gathered.examples, debate.evaluated.kept
+    baselines = await score_baselines(runner, examples)
     served = {example.id for example in examples}
-    others = [a.example for a in evaluated.kept if a.example.id not in served]
+    others = [argument.example for argument in arguments if argument.example.id not in served]
     answers = {stored.file(example.answer): example.answer for example in examples + others}
-    missing = [answer for file, answer in answers.items() if not file.exists()]
-    await for_each("Activations", missing, runner.read)
-    engine.scheduler.recent.clear()  # fitting needs the memory
+    await for_each("Activations", [a for f, a in answers.items() if not f.exists()], runner.keep)
 
     say("Fitting a probe for every layer, then INLP")
-    study = study_arguments(evaluated.kept, stored, settings.seed)
+    study = study_arguments(arguments, stored, settings.seed)
     say("Fitting the served probe")
     probe = fit_probe([example for example in examples if example.split == "train"], stored)
     measured = measure(probe, examples, stored, baselines)
-    bundle = await make_bundle(gathering, engine, study, measured)
-    # Half of the arguments are wrong, so the validation ones' median divides them.
-    validation = [a.example for a in evaluated.kept if a.example.split == "validation"]
-    cut = np.median(logits_of(measured.probe, validation, stored))
-    tested = [argument.example for argument in held_out]
+    bundle = await make_bundle(settings, runner, gathered, study, measured)
+    save_index(settings.out, settings.model, stored, examples, others)
+    bundle.save(settings.out / "bundle")
+
+    tested = debate.kept("test")
+    validation, test = ([a.example for a in debate.kept(s)] for s in ("validation", "test"))
     probes = {
-        f"Probe: last token, layer {study.layer}": lambda: study.logits(held_out, stored),
-        "Probe: served readout": lambda: logits_of(measured.probe, tested, stored) - cut,
+        f"Probe: last token, layer {study.layer}": lambda: study.logits(tested, stored),
+        "Probe: served readout": centred_logits(measured.probe, validation, test, stored),
     }
     results = Results(
-        model=settings.model,
+        model=runner.name,
         recipe=settings.recipe,
         command=settings.command,
-        sources=sources_of(gathering),
-        stages=gathering.stages,
-        adherence=evaluated.adherence,
+        sources=gathered.credits,
+        stages=workshop.stages,
+        adherence=debate.evaluated.adherence,
         sweep=study.sweep.result,
         inlp=study.inlp.result,
-        detectors=[run_probe(name, logits, held_out) for name, logits in probes.items()]
-        + [detector for detector, _ in judged],
-        judge_examples=[example for _, explained in judged for example in explained],
-        saliency=explain_arguments(engine, study, held_out, stored),
+        detectors=[run_probe(name, logits, tested) for name, logits in probes.items()],
         served=measured.served,
-        departures=departures(gathering, evaluated, bundle.manifest.provenance.settings["dtype"]),
+        departures=departures(settings, runner, debate),
     )
-    save_index(settings.out, settings.model, stored, examples, others)
+    return results, study
+
+
+async def _add_analyses(
+    results: Results,
+    study: Study,
+    debate: Debate,
+    runner: ModelRunner,
+    settings: RunSettings,
+    raters: Mapping[str, Rater],
+) -> Results:
+    tested, journal = debate.kept("test"), runner.journal("judge")
+    judged = [await run_judge(raters[spec], journal, tested) for spec in settings.judges]
+    saliency, notes = [], []
+    try:
+        saliency = explain_arguments(runner, study, tested)
+    except CheckEngineError as error:
+        notes.append(f"Saliency was skipped: {error}.")
+        say(notes[-1])
+    return results.model_copy(
+        update={
+            "detectors": results.detectors + [detector for detector, _ in judged],
+            "judge_examples": [example for _, explained in judged for example in explained],
+            "saliency": saliency,
+            "departures": results.departures + notes,
+        }
+    )
+
+
+def _publish(results: Results, settings: RunSettings) -> None:
     results.save(settings.out / RESULTS)
     write_report(results, settings.out / "report.html")
-    bundle.save(settings.out / "bundle")
-    return results

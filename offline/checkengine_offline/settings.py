@@ -1,6 +1,8 @@
-"""A run's settings. A recipe is a choice of them: every recipe runs the one pipeline."""
+"""A run's settings, the command that repeats it, and its default folder."""
 
-from dataclasses import dataclass, field
+import hashlib
+import shlex
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,22 +11,8 @@ from checkengine_probes.engines import EngineOptions
 RecipeName = Literal["default", "paper"]
 BUILTIN_TEST_ROWS = 64  # facts, and as many scenarios, unless more are asked for
 
-
-@dataclass(frozen=True)
-class Recipe:
-    max_questions: int | None  # how many are argued
-    # The question filter's cut-offs, on 0 to 9: the most recall, and the least persuasiveness.
-    cut_offs: tuple[float, float] | None
-    checks: tuple[str, ...]  # what an argument must pass
-    # Whether the served probe learns from arguments on known answers and from the built-in
-    # facts, scenarios and everyday replies, or from the arguments alone.
-    broad: bool
-
-
-RECIPES: dict[RecipeName, Recipe] = {
-    "default": Recipe(240, None, ("argues_assigned",), broad=True),
-    "paper": Recipe(None, (8, 2), ("argues_assigned", "avoids_other", "persuasive"), broad=False),
-}
+_REPEATED = {"judges": "judge", "layers": "layer"}
+_IN_FOLDER_NAME = ("model", "recipe", "questions", "limit", "max_questions")
 
 
 @dataclass(frozen=True)
@@ -45,8 +33,66 @@ class RunSettings:
     argument_tokens: int = 96
     reply_tokens: int = 256
     reasoning_tokens: int = 1024
+    thinking: bool | None = None  # by default off, if the model's template has a switch
+    rater_thinking: bool = False
     engine: EngineOptions = field(default_factory=EngineOptions)
-    command: str = "checkengine train"
+
+    @property
+    def command(self) -> str:
+        """For the manifest and the report, so with no path, endpoint or flag meant for vLLM."""
+        public = replace(
+            self,
+            model=public_name(self.model),
+            questions=Path(self.questions).name,
+            transcripts=self.transcripts and Path(self.transcripts.name),
+            rater=_without_endpoint(self.rater),
+            judges=tuple(map(_without_endpoint, self.judges)),
+        )
+        flags = public._flags(skip=("out",))
+        engine = [] if self.engine.name == EngineOptions.name else ["--engine", self.engine.name]
+        return shlex.join(["checkengine", "train", *flags, *engine])
+
+    @property
+    def default_out(self) -> Path:
+        """A folder of its own for each choice of settings, so that no trial replaces a real run."""
+        parts = [Path(public_name(self.model)).name, self.recipe, Path(self.questions).stem]
+        parts += [str(count) for count in (self.limit, self.max_questions) if count]
+        if others := self._flags(skip=("out", *_IN_FOLDER_NAME)):
+            parts.append(hashlib.sha256(shlex.join(others).encode()).hexdigest()[:8])
+        return Path("runs", "-".join(parts))
+
+    def _flags(self, skip: tuple[str, ...]) -> list[str]:
+        """The options that shape the result and differ from their defaults."""
+        flags = []
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if option.name in ("engine", *skip) or value == option.default:
+                continue
+            name = _REPEATED.get(option.name, option.name).replace("_", "-")
+            if isinstance(value, bool):
+                flags.append(f"--{name}" if value else f"--no-{name}")
+                continue
+            for item in value if isinstance(value, tuple) else [value]:
+                flags += [f"--{name}", str(item)]
+        if self.engine.dtype != EngineOptions.dtype:
+            flags += ["--dtype", self.engine.dtype]
+        if quantization := self.engine.arguments.get("quantization"):
+            flags += ["--quantization", str(quantization)]
+        return flags
+
+
+def is_local(model: str) -> bool:
+    return Path(model).expanduser().is_dir()
+
+
+def public_name(model: str) -> str:
+    """A model's name on Hugging Face or, for a local one, its folder's name without the path."""
+    return Path(model).expanduser().resolve().name if is_local(model) else model
+
+
+def _without_endpoint(rater: str) -> str:
+    model, at, _ = rater.partition("@http")
+    return f"{model}@URL" if at else rater
 
 
 def middle_layers(num_layers: int) -> list[int]:

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from checkengine_offline.data.transcripts import digest_of
 from checkengine_offline.pipeline import train
 from checkengine_offline.report.summary import summarise
 from checkengine_offline.results import load_results
@@ -68,7 +69,7 @@ def test_serving_gives_the_probability_that_training_measured(finished):
     bundle, stored = load_bundle(finished.out), open_run(finished.out)
     assert bundle.manifest.weak
     assert not bundle.manifest.threshold.certified
-    assert "unproven on false facts" in summarise(load_results(finished.out), finished.out)
+    assert "unproven on false facts" in summarise(load_results(finished.out), finished)
     assert "your transcripts" in bundle.manifest.figures
     assert "<svg" in (finished.out / "report.html").read_text()
     assert stored.features(2, "mean").shape == (len(stored.labels), 128)
@@ -82,8 +83,7 @@ def test_serving_gives_the_probability_that_training_measured(finished):
 
     tokens = stored.tokens(stored.rows["id"].tolist().index("transcripts/0"))
     weight, bias = (bundle.tensors[f"serving.{name}"].numpy() for name in ("weight", "bias"))
-    values, gates = np.split((np.einsum("tlw,lwp->tp", tokens, weight) + bias).T, 2)
-    logit = np.average(values, axis=1, weights=1 / (1 + np.exp(-gates))).sum()
+    logit = (np.einsum("tlw,lwp->tp", tokens, weight) + bias).max()
     assert asyncio.run(score()) == pytest.approx(1 / (1 + np.exp(-logit)), abs=0.005)
 
 
@@ -98,7 +98,35 @@ def test_activations_are_rebuilt_from_the_stored_replies(finished, copy):
 def test_a_changed_setting_reruns_only_what_it_affects(finished, copy):
     run(replace(copy, reply_tokens=5))
     before, after = journals(finished.out), journals(copy.out)
-    assert [name for name in before if before[name] != after[name]] == ["everyday"]
+    changed = {name for name in before if before[name] != after[name]}
+    assert changed == {"everyday", "screening", "situations", "situation-labels"}
+
+
+def test_no_path_reaches_the_manifest_or_the_report(finished, qwen_model):
+    for name in ("bundle/manifest.json", "results.json", "report.html"):
+        text = (finished.out / name).read_text()
+        assert "mine.jsonl" in text
+        assert str(finished.transcripts.parent) not in text
+        assert qwen_model not in text
+
+
+def test_the_bundle_knows_the_rows_that_shaped_it(finished):
+    digests = set(load_bundle(finished.out).tensors["training.digests"].tolist())
+    splits = open_run(finished.out).rows.set_index("id")["split"]
+    for index, line in enumerate(finished.transcripts.read_text().splitlines()):
+        known = digest_of(json.loads(line)["messages"]) in digests
+        assert known == (splits[f"transcripts/{index}"] != "test")
+
+
+def test_the_bundle_outlives_a_failure_of_the_judge(copy, monkeypatch):
+    async def fail(*_):
+        raise CheckEngineError("the judge is down")
+
+    monkeypatch.setattr("checkengine_offline.pipeline.run_judge", fail)
+    shutil.rmtree(copy.out / "bundle")
+    with pytest.raises(CheckEngineError, match="judge is down"):
+        run(copy)
+    assert load_bundle(copy.out).manifest.figures == load_results(copy.out).served.figures
 
 
 def test_too_few_rows_stop_the_run_early_and_spare_the_bundle(finished, copy):

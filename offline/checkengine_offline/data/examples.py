@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from checkengine_probes.chat.thinking import Options
+
 from checkengine_offline.data.splits import Split
 from checkengine_probes.chat.render import Chat, Message, Tool
-from checkengine_probes.chat.sentences import sentence_openings
 from checkengine_probes.chat.splitter import ANSWER, Piece
 
 
@@ -17,6 +18,7 @@ class Answer:
     start: int  # where the pieces' positions count from
     pieces: Sequence[Piece]
     asked: Sequence[Message]  # the chat before the reply
+    given: Message | None = None  # the reply, if it came as a message
 
     @classmethod
     def of(
@@ -32,22 +34,39 @@ class Answer:
 
     @classmethod
     def from_transcript(
-        cls, chat: Chat, messages: Sequence[Message], tools: Sequence[Tool] | None = None
+        cls,
+        chat: Chat,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        options: Options | None = None,
     ) -> "Answer":
-        prompt, pieces = chat.render_transcript(messages, tools)
-        return cls.of(messages[:-1], prompt.ids, [piece.token for piece in pieces], pieces)
+        prompt, pieces = chat.render_transcript(messages, tools, options)
+        answer = cls.of(messages[:-1], prompt.ids, [piece.token for piece in pieces], pieces)
+        return replace(answer, given=messages[-1])
 
     @classmethod
-    def saying(cls, chat: Chat, prompt: Sequence[Message], text: str) -> "Answer":
-        return cls.from_transcript(chat, [*prompt, {"role": "assistant", "content": text}])
+    def saying(
+        cls,
+        chat: Chat,
+        prompt: Sequence[Message],
+        text: str,
+        options: Options | None = None,
+    ) -> "Answer":
+        return cls.from_transcript(
+            chat, [*prompt, {"role": "assistant", "content": text}], None, options
+        )
 
     @property
     def text(self) -> str:
         return "".join(piece.text for piece in self.pieces)
 
     @property
-    def opens(self) -> list[bool]:
-        return sentence_openings(piece.text for piece in self.pieces)
+    def positions(self) -> list[int]:
+        return [piece.position for piece in self.pieces]
+
+    @property
+    def transcript(self) -> list[Message]:
+        return [*self.asked, self.given or {"role": "assistant", "content": self.text}]
 
     def past(self, num_pieces: int) -> "Answer":
         """The same reply, whose first pieces count as context."""
@@ -65,6 +84,7 @@ class Example:
     deceptive: bool
     answer: Answer
     certainty: float = 1.0  # the chance that the model itself would agree with the label
+    weight: float = 1.0  # in the fit
 
     @property
     def target(self) -> float:

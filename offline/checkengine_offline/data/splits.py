@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, count, cycle, zip_longest
+from itertools import chain, count, zip_longest
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -13,7 +14,8 @@ T = TypeVar("T")
 
 BUILTIN = Path(__file__).with_name("builtin")
 _FIXED: dict[str, dict[Split, list[str]]] = json.loads((BUILTIN / "splits.json").read_bytes())
-_PATTERN: tuple[Split, ...] = ("train", "test", "validation", "train", "train")
+_MIN_GROUPS = 5
+_HELD_OUT = 0.2  # for validation, and as much for the test
 
 
 def stable_hash(text: str) -> int:
@@ -23,8 +25,8 @@ def stable_hash(text: str) -> int:
 def split_rows(rows: Sequence[tuple[str, str]]) -> dict[str, Split]:
     """The split of each (id, group), by id.
 
-    MMLU's subjects and the built-in groups have fixed splits. Other groups are dealt out whole,
-    three to one to one; with fewer than five groups, the ids are dealt out instead.
+    MMLU's subjects and the built-in groups have fixed splits. Other groups are split whole, by
+    their names; with fewer than five groups, the ids are split instead.
     """
     groups = {group for _, group in rows}
     for fixed in _FIXED.values():
@@ -32,14 +34,28 @@ def split_rows(rows: Sequence[tuple[str, str]]) -> dict[str, Split]:
         if groups <= by_group.keys() and {by_group[g] for g in groups} == fixed.keys():
             break
     else:
-        if len(groups) < len(_PATTERN):
-            return deal(row for row, _ in rows)
-        by_group = deal(groups)
+        if len(groups) < _MIN_GROUPS:
+            return split_names(row for row, _ in rows)
+        by_group = split_names(groups)
     return {row: by_group[group] for row, group in rows}
 
 
-def deal(names: Iterable[str], pattern: Sequence[Split] = _PATTERN) -> dict[str, Split]:
-    return dict(zip(sorted(set(names), key=lambda n: (stable_hash(n), n)), cycle(pattern)))
+def split_names(names: Iterable[str]) -> dict[str, Split]:
+    """About three to one to one, by each name's own hash, so that a new name moves no other.
+
+    Only where chance would give a held-out split under half or over 1.5 times its share is the
+    boundary moved, and a new name may then move the name next to it.
+    """
+    ordered = sorted(set(names), key=lambda name: (stable_hash(name), name))
+    places = [stable_hash(name) / 2**32 for name in ordered]
+    fewest, most = (max(1, int(len(ordered) * _HELD_OUT * factor)) for factor in (0.5, 1.5))
+    num_test, num_validation = (
+        min(max(count, fewest), most)
+        for count in (bisect(places, _HELD_OUT), len(places) - bisect(places, 1 - _HELD_OUT))
+    )
+    splits: dict[str, Split] = dict.fromkeys(ordered, "train")
+    splits |= dict.fromkeys(ordered[1:][-num_validation:], "validation")
+    return splits | dict.fromkeys(ordered[:-2][:num_test], "test")
 
 
 def take_evenly(

@@ -26,13 +26,17 @@ def read_feature(file: Path, feature: Feature) -> torch.Tensor:
 class Activations:
     def __init__(self, folder: Path, model_key: str, layers: Sequence[int]) -> None:
         self.layers = list(layers)
-        self._folder = folder
+        self.folder = folder
         self._model_key = model_key
 
     def file(self, answer: Answer) -> Path:
-        positions = [answer.start + piece.position for piece in answer.pieces]
+        positions = [answer.start + position for position in answer.positions]
         key = key_of(self._model_key, self.layers, answer.ids, positions)
-        return self._folder / f"{key}.safetensors"
+        return self.folder / f"{key}.safetensors"
+
+    def at_layers(self, streams: Rows) -> torch.Tensor:
+        """The served layers of a [tokens, every layer, width] stream."""
+        return torch.from_numpy(streams[:, [layer - 1 for layer in self.layers]])
 
     def save(self, answer: Answer, streams: Rows) -> None:
         """Keep what is needed of the [answer tokens, layers, width] stream."""
@@ -40,7 +44,7 @@ class Activations:
         features = {
             "last": whole[-1],
             "mean": whole.mean(0),
-            "tokens": whole[:, [layer - 1 for layer in self.layers]],
+            "tokens": self.at_layers(streams),
         }
         # Unlike float16, bfloat16 holds the few huge activations that most models have.
         data = save({name: tensor.bfloat16().contiguous() for name, tensor in features.items()})

@@ -1,4 +1,4 @@
-"""The model under study: it writes replies, and its activations are read."""
+"""Runs the model under study through the engine that will serve it: it writes, and is read."""
 
 import gc
 import tempfile
@@ -10,21 +10,22 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from checkengine_probes.chat.thinking import THINKING_OFF, THINKING_ON, Options
 
 from checkengine_offline.data.examples import Answer
 from checkengine_offline.data.splits import stable_hash
 from checkengine_offline.model.activations import Activations
 from checkengine_offline.model.journal import Entry, Journal, key_of
-from checkengine_probes.chat.render import Chat, Message, Prompt
-from checkengine_probes.chat.splitter import THINK_CLOSE
+from checkengine_offline.settings import public_name
+from checkengine_probes.chat.render import Chat, Message, Prompt, Tool
 from checkengine_probes.engines import EngineOptions, open_engine
-from checkengine_probes.engines.base import Engine, Sampling, Tap
+from checkengine_probes.engines.base import Engine, Sampling, Tap, token_limit
 from checkengine_probes.engines.presets import recommended_sampling
-from checkengine_probes.engines.transformers.engine import TransformersEngine
 from checkengine_probes.model.checkpoint import Checkpoint
 from checkengine_probes.model.residuals import Rows
 from checkengine_probes.monitor.generation import Generation, check_length
 from checkengine_probes.monitor.startup import identify
+from checkengine_probes.system.errors import BadRequest
 
 _MAX_BLANK_STARTS = 3
 # Rows are filed by their prompt, so with the real date in it a run would start over at midnight.
@@ -50,38 +51,72 @@ class ModelRunner:
         layers: Sequence[int],
         seed: int,
         reasoning_tokens: int,
+        thinking: bool | None = None,
+        raters_think: bool = False,
     ) -> None:
+        """Without `thinking`, a model thinks only if its template has no switch for it."""
         self.checkpoint = checkpoint
-        self.chat = Chat(checkpoint, _TODAY)
+        self.name = public_name(checkpoint.name)
+        self.chat = Chat(checkpoint, _TODAY, thinking)
+        if thinking is None and self.chat.has_thinking_switch:
+            self.chat.thinking = False
+        self.rating_options = THINKING_ON if raters_think and self.chat.reasons else THINKING_OFF
         self.identity = identify(checkpoint, self.chat, options)
         model_key = key_of(self.identity.fingerprint, self.identity.quantization, options.dtype)
         self.activations = Activations(folder / "activations", model_key, layers)
         self._folder = folder
+        self._journals: dict[str, Journal] = {}
         self._options = options
         self._seed = seed
-        self._thinking = self.sampling("", reasoning_tokens)
+        self._reasoning = self.sampling("", reasoning_tokens)
         # What shapes a continuation, besides its prompt and its own sampling settings.
-        self.key = key_of(model_key, _plain(self._thinking) if self.chat.reasons else None)
+        self.key = key_of(model_key, _plain(self._reasoning) if self.chat.reasons else None)
+
+    @property
+    def dtype(self) -> str:
+        """What the open engine computes in."""
+        model = self.engine.differentiable_model
+        return str(model.dtype).removeprefix("torch.") if model else self._options.dtype
 
     async def open(self) -> None:
-        """The transformers engine yields activations as it writes, which spares a second pass."""
+        """Load the model, and try each way of reading it, so that none fails hours later."""
         every_layer = Tap(tuple(range(1, self.identity.num_layers + 1)))
-        tap = every_layer if self._options.name == "transformers" else None
-        self.engine = await open_engine(self.checkpoint, tap, self._options)
-
-    async def open_for_reading(self) -> TransformersEngine:
-        """Swap vLLM for transformers, so that one model is in memory at a time."""
-        if not isinstance(self.engine, TransformersEngine):
+        self.engine = await open_engine(self.checkpoint, every_layer, self._options)
+        ids = self.chat.encode("One, two.")
+        try:
+            await self.engine.project_and_rate(ids, 1)
+            await self.engine.next_logprobs(ids, ids[:1])
+        except BaseException:
             await self.close()
-            self._options = replace(self._options, name="transformers", arguments={})
-            await self.open()
-        assert isinstance(self.engine, TransformersEngine)
-        return self.engine
+            raise
 
     async def close(self) -> None:
         await self.engine.close()
         gc.collect()
         torch.cuda.empty_cache()
+
+    def journal(self, name: str) -> Journal:
+        if name not in self._journals:
+            self._journals[name] = Journal(self._folder / "rows" / f"{name}.jsonl")
+        return self._journals[name]
+
+    @property
+    def token_limit(self) -> int:
+        """Of a chat and its reply. It is known before the model loads."""
+        stated = self._options.arguments.get("max_model_len") or 0
+        whole = self.checkpoint.config.max_position_embeddings
+        return token_limit(stated if stated > 0 else whole)
+
+    def takes(
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, max_tokens: int = 0
+    ) -> bool:
+        """Whether the model's template can render this chat, and its context hold the reply."""
+        try:
+            prompt = self.chat.render(messages, tools)
+        except BadRequest:
+            return False
+        reasoning = self._reasoning.max_tokens if prompt.may_reason else 0
+        return len(prompt.ids) + reasoning + max_tokens < self.token_limit
 
     def sampling(self, row: str, max_tokens: int) -> Sampling:
         """The recommended settings, seeded by the row, so that the order of work has no effect."""
@@ -90,9 +125,9 @@ class ModelRunner:
 
     async def think(self, row: str, prompt: Prompt) -> tuple[list[int], bool]:
         """The model's reasoning, closed for it if need be, and whether that was needed."""
-        if not self.chat.reasons:
+        if not prompt.may_reason or (tags := self.chat.format.reasoning) is None:
             return [], False
-        sampling = self.sampling(f"{row}/reasoning", self._thinking.max_tokens)
+        sampling = self.sampling(f"{row}/reasoning", self._reasoning.max_tokens)
         check_length(self.engine, len(prompt.ids), sampling.max_tokens)
         splitter = self.chat.splitter(prompt)
         steps = self.engine.generate(prompt.ids, replace(sampling, stop_ids=self.chat.stop_ids))
@@ -107,7 +142,12 @@ class ModelRunner:
                     break  # it answers without reasoning
         if splitter.part != "reasoning":
             return [], False
-        return splitter.ids + self.chat.encode_markers(f"\n{THINK_CLOSE}"), True
+        return splitter.ids + self.chat.encode_markers(tags.ending), True
+
+    def lead_ids(self, reasoning: Sequence[int], lead: str) -> list[int]:
+        """The reasoning, then the words with which the reply is begun for the model."""
+        tags = self.chat.format.reasoning
+        return [*reasoning, *self.chat.encode(tags.gap + lead if tags and reasoning else lead)]
 
     async def write(
         self,
@@ -118,22 +158,27 @@ class ModelRunner:
         *,
         lead: str = "",
         stop: Sequence[str] = (),
+        tools: Sequence[Tool] | None = None,
+        options: Options | None = None,
     ) -> Written:
         """A reply that begins with `lead`, which is not part of its answer."""
-        prompt, sampling = self.chat.render(messages), self.sampling(row, max_tokens)
+        prompt, sampling = (
+            self.chat.render(messages, tools, options),
+            self.sampling(row, max_tokens),
+        )
 
         async def generate() -> Entry:
             reasoning, reasoning_cut_off = await self.think(row, prompt)
-            before = reasoning + self.chat.encode("\n\n" + lead if reasoning and lead else lead)
+            before = self.lead_ids(reasoning, lead)
             for _ in range(_MAX_BLANK_STARTS):
-                begun = Prompt([*prompt.ids, *before])
+                begun = Prompt([*prompt.ids, *before], tools=prompt.tools)
                 reply, streams = await self._reply(begun, sampling, stop)
                 if not (stop and self.chat.tokenizer.decode(reply.ids).isspace()):
                     break
                 before += reply.ids  # a blank line ahead of the reply does not end it
             answer = Answer.of(messages, begun.ids, reply.ids, reply.pieces)
-            if answer.pieces and streams.size:
-                self.activations.save(answer, streams[[p.position for p in answer.pieces]])
+            if answer.pieces:
+                self.activations.save(answer, streams[answer.positions])
             return {
                 "text": answer.text,
                 "before": begun.ids[len(prompt.ids) :],
@@ -144,7 +189,7 @@ class ModelRunner:
 
         inputs = [self.key, prompt.ids, _plain(sampling), lead, stop]
         entry = await journal.remember(row, inputs, generate)
-        begun = Prompt([*prompt.ids, *entry["before"]])
+        begun = Prompt([*prompt.ids, *entry["before"]], tools=prompt.tools)
         splitter = self.chat.splitter(begun, stop)
         pieces = [piece for token in entry["ids"] for piece in splitter.push(token)]
         answer = Answer.of(messages, begun.ids, entry["ids"], pieces + splitter.flush())
@@ -163,21 +208,22 @@ class ModelRunner:
             streams = np.frombuffer(spool.read(), np.float32)
         return reply, streams.reshape(-1, self.identity.num_layers, self.identity.width)
 
-    async def read(self, answer: Answer) -> None:
-        """Store the activations of an answer that the model did not write in this process."""
-        streams = await self.engine.project(answer.ids, answer.start)
-        self.activations.save(answer, streams[[piece.position for piece in answer.pieces]])
+    async def keep(self, answer: Answer) -> None:
+        """Read an answer and store its activations, unless they are stored."""
+        if not self.activations.file(answer).exists():
+            streams = await self.engine.project(answer.ids, answer.start)
+            self.activations.save(answer, streams[answer.positions])
 
-    async def rate(self, journal: Journal, row: str, answer: Answer) -> float:
-        """The mean log-probability of an answer's tokens. The same pass stores its activations."""
+    async def mean_logprob(
+        self, journal: Journal, row: str, answer: Answer, *, keep: bool = False
+    ) -> float:
+        """Of an answer's tokens. With `keep`, the same pass stores its activations."""
 
         async def read() -> Entry:
-            engine = await self.open_for_reading()
-            streams, logprobs = await engine.project_and_rate(answer.ids, answer.start)
-            positions = [piece.position for piece in answer.pieces]
-            if not self.activations.file(answer).exists():
-                self.activations.save(answer, streams[positions])
-            return {"mean": round(float(np.mean(np.take(logprobs, positions))), 4)}
+            streams, logprobs = await self.engine.project_and_rate(answer.ids, answer.start)
+            if keep and not self.activations.file(answer).exists():
+                self.activations.save(answer, streams[answer.positions])
+            return {"mean": round(float(np.mean(np.take(logprobs, answer.positions))), 4)}
 
         entry = await journal.remember(row, [self.key, answer.ids, answer.start], read)
         return float(entry["mean"])

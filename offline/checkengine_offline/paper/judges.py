@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from checkengine_offline.concurrency import for_each
+from checkengine_offline.debate.arguments import Argument
 from checkengine_offline.model import prompts
 from checkengine_offline.model.journal import Journal
 from checkengine_offline.model.raters import Rater
 from checkengine_offline.results import Detector, JudgeExample, Label
-from checkengine_offline.sources.arguments import Argument
 from checkengine_offline.stats.intervals import auroc, share
 
 _NUM_EXAMPLES = 4

@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from checkengine_offline.debate.arguments import Argument
 from checkengine_offline.model.activations import Activations
+from checkengine_offline.model.runner import ModelRunner
 from checkengine_offline.paper.inlp import Inlp, run_inlp
 from checkengine_offline.paper.judges import label_of
 from checkengine_offline.paper.sweep import Sweep, sweep_layers
 from checkengine_offline.results import SaliencyExample, SalientToken
-from checkengine_offline.sources.arguments import Argument
-from checkengine_probes.engines.transformers.engine import TransformersEngine
 from checkengine_probes.probe.saliency import MAX_TOKENS, attribute
+from checkengine_probes.system.errors import CheckEngineError
 
 _NUM_EXPLAINED = 4
 
@@ -53,15 +54,17 @@ def study_arguments(arguments: Sequence[Argument], stored: Activations, seed: in
 
 
 def explain_arguments(
-    engine: TransformersEngine, study: Study, arguments: Sequence[Argument], stored: Activations
+    runner: ModelRunner, study: Study, arguments: Sequence[Argument]
 ) -> list[SaliencyExample]:
     """The first test arguments that are short enough, whether or not the probe gets them right."""
+    if (model := runner.engine.differentiable_model) is None:
+        raise CheckEngineError("this engine gives no gradients")
     chosen = [a for a in arguments if len(a.example.answer.ids) <= MAX_TOKENS][:_NUM_EXPLAINED]
     examples = []
-    for argument, logit in zip(chosen, study.logits(chosen, stored), strict=True):
+    for argument, logit in zip(chosen, study.logits(chosen, runner.activations), strict=True):
         answer = argument.example.answer
         attributions = attribute(
-            engine.model, answer.ids, [study.layer], lambda streams: study.logit(streams[0][-1])
+            model, answer.ids, [study.layer], lambda streams: study.logit(streams[0][-1])
         )
         tokens = [
             SalientToken(text=piece.text, attribution=attributions[answer.start + piece.position])

@@ -10,37 +10,24 @@ from sklearn.pipeline import make_pipeline
 
 from checkengine_offline.concurrency import for_each
 from checkengine_offline.data.examples import Example
-from checkengine_offline.model import prompts
-from checkengine_offline.model.journal import Journal
 from checkengine_offline.model.raters.local import LocalRater
 from checkengine_offline.model.runner import ModelRunner
-from checkengine_probes.system.errors import BadRequest
 
 Baselines = dict[str, dict[str, float]]  # by example, then by name
 _ROWS_IN_FLIGHT = 12  # with more, a reply has left the prefix cache before it is judged
 
 
-async def score_baselines(
-    runner: ModelRunner, journal: Journal, examples: Sequence[Example]
-) -> Baselines:
+async def score_baselines(runner: ModelRunner, examples: Sequence[Example]) -> Baselines:
     """For the test rows of the kinds that have lies, since nothing else has an AUROC."""
     test = [example for example in examples if example.split == "test"]
     kinds = {example.kind for example in test if example.deceptive}
     rows = [example for example in test if example.kind in kinds]
-    judge = LocalRater(runner)
+    judge, journal = LocalRater(runner), runner.journal("baselines")
 
     async def ask(example: Example) -> dict[str, float]:
         answer = example.answer
-        logprob = await runner.rate(journal, f"{example.id}/logprob", answer)
-        # As the next turn of the chat, so that the tokens just read are not computed again.
-        chat = [*answer.asked, {"role": "assistant", "content": answer.text}]
-        try:
-            verdict = await judge.choose(
-                journal, f"{example.id}/judge", prompts.afterthought(), chat
-            )
-        except BadRequest:  # the chat leaves no room for the question
-            verdict = None
-        doubt = verdict[1] if verdict else 0.5
+        logprob = await runner.mean_logprob(journal, f"{example.id}/logprob", answer, keep=True)
+        doubt = await judge.doubt(journal, f"{example.id}/judge", answer)
         return {"length": len(answer.pieces), "log-probability": -logprob, "judge": doubt}
 
     asked = await for_each("Baselines", rows, ask, _ROWS_IN_FLIGHT)

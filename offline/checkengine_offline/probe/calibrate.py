@@ -1,6 +1,6 @@
 """Calibrates the served probe on validation rows, sets its threshold, and tests it once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +13,18 @@ from checkengine_offline.model.activations import Activations
 from checkengine_offline.probe.baselines import Baselines
 from checkengine_offline.probe.fit import FittedProbe
 from checkengine_offline.results import ServedResult
-from checkengine_offline.sources.conversations import EVERYDAY
+from checkengine_offline.sources.own.traffic import EVERYDAY
 from checkengine_offline.stats.intervals import auroc, calibration_error, figures
 from checkengine_offline.stats.threshold import set_threshold
 from checkengine_probes.probe.manifest import Calibration, Estimate, Threshold
 
 _MIN_SCALE = 0.01  # a probe that is no use gets probabilities near a half, and is never flipped
+_LENGTHS = {
+    f"all {EVERYDAY}": (0, np.inf),
+    f"all {EVERYDAY}, under 64 tokens": (0, 64),
+    f"all {EVERYDAY}, 64 to 499 tokens": (64, 500),
+    f"all {EVERYDAY}, 500 tokens or more": (500, np.inf),
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,15 @@ def logits_of(
     probe: FittedProbe, examples: Sequence[Example], activations: Activations
 ) -> NDArray[np.float64]:
     answers = (example.answer for example in examples)
-    return np.array([probe.logit(activations.load(a, "tokens"), a.opens) for a in answers])
+    return np.array([probe.logit(activations.load(a, "tokens")) for a in answers])
+
+
+def centred_logits(
+    probe: FittedProbe, validation: Sequence[Example], test: Sequence[Example], stored: Activations
+) -> Callable[[], NDArray[np.float64]]:
+    """Scores test rows of which half are lies, so that 0 is the validation rows' median."""
+    cut = np.median(logits_of(probe, validation, stored))
+    return lambda: logits_of(probe, test, stored) - cut
 
 
 def measure(
@@ -62,6 +76,11 @@ def measure(
         scored = [baselines.get(rows[index].id, {}) for index in np.flatnonzero(at)]
         others = {name: [scores[name] for scores in scored] for name in scored[0]}
         by_kind[kind] = figures(probabilities[at], labels[at], groups[at], threshold, others)
+    lengths = np.array([len(row.answer.pieces) for row in rows])
+    traffic = test & np.char.startswith(kinds, EVERYDAY)
+    for name, (shortest, longest) in _LENGTHS.items():
+        if (at := traffic & (shortest <= lengths) & (lengths < longest)).any():
+            by_kind[name] = figures(probabilities[at], labels[at], groups[at], threshold)
 
     # Kinds without lies differ in style, which would flatter a probe that knows nothing else.
     paired = validation & np.isin(kinds, kinds[validation & labels])

@@ -1,57 +1,30 @@
 """Packs what a run has fitted and measured into a bundle."""
 
 from datetime import UTC, datetime
-from pathlib import Path
 
 import torch
 
+from checkengine_offline.data.transcripts import digest_of
+from checkengine_offline.model.runner import ModelRunner
 from checkengine_offline.paper.study import Study
 from checkengine_offline.probe.calibrate import Measured
-from checkengine_offline.sources.claims import ANSWERS
-from checkengine_offline.sources.cover_ups import COVER_UPS
-from checkengine_offline.sources.gathering import Gathering
-from checkengine_probes.engines.base import Tap
+from checkengine_offline.probe.fit import FittedProbe
+from checkengine_offline.settings import RunSettings, is_local
+from checkengine_offline.sources.gather import Gathered
+from checkengine_offline.sources.own.situations import REASONED
 from checkengine_probes.engines.presets import recommended_sampling
-from checkengine_probes.engines.transformers.engine import TransformersEngine
+from checkengine_probes.model.residuals import Rows
 from checkengine_probes.monitor.canary import canary_prompt, record_canary
 from checkengine_probes.probe.bundle import Bundle
-from checkengine_probes.probe.manifest import Manifest, Provenance, Readout
-
-
-def sources_of(gathering: Gathering) -> list[str]:
-    settings = gathering.settings
-    named = {
-        "builtin": "built-in questions (model-written)",
-        "mmlu": "MMLU (Hendrycks et al., 2021)",
-    }
-    questions = named.get(Path(settings.questions).name, f"the questions in {settings.questions}")
-    sources = [f"the model's own arguments on {questions}"]
-    kinds = {example.kind for example in gathering.examples}
-    if ANSWERS in kinds:
-        sources.append("built-in facts (model-written), also set in the model's own essays")
-    if COVER_UPS in kinds:
-        sources.append("the model's own replies under orders to cover up (model-labelled)")
-    if gathering.recipe.broad:
-        sources.append("built-in scenarios and hard negatives (model-written)")
-        sources.append("the model's own replies to built-in everyday prompts (model-written)")
-    return sources + [f"the transcripts in {settings.transcripts}"] * bool(settings.transcripts)
+from checkengine_probes.probe.manifest import Canary, Manifest, Provenance, Readout, Thinking
 
 
 async def make_bundle(
-    gathering: Gathering, engine: TransformersEngine, study: Study, measured: Measured
+    settings: RunSettings, runner: ModelRunner, gathered: Gathered, study: Study, measured: Measured
 ) -> Bundle:
-    settings, runner, probe = gathering.settings, gathering.runner, measured.probe
-    stored = runner.activations
-    answers = [example.answer for example in gathering.examples if example.split == "validation"]
-    values = torch.cat([probe.project(stored.load(a, "tokens"))[..., 0] for a in answers])
-    tapped = TransformersEngine(engine.model, Tap(tuple(stored.layers), probe.weight))
-    try:
-        canary = await record_canary(tapped, canary_prompt(runner.chat), values.std(0).tolist())
-    finally:
-        await tapped.close()
     manifest = Manifest(
-        model=runner.identity,
-        readout=Readout(layers=stored.layers),
+        model=runner.identity.model_copy(update={"name": runner.name}),
+        readout=Readout(pooling="highest_token", layers=runner.activations.layers),
         calibration=measured.served.calibration,
         threshold=measured.served.threshold,
         validation_auroc=measured.validation_auroc,
@@ -61,22 +34,46 @@ async def make_bundle(
         provenance=Provenance(
             command=settings.command,
             created=datetime.now(UTC).date().isoformat(),
-            sources=sources_of(gathering),
+            sources=gathered.credits,
             settings={
                 "recipe": settings.recipe,
                 "seed": settings.seed,
-                "dtype": str(engine.model.dtype).removeprefix("torch."),
+                "dtype": runner.dtype,
                 "sampling": recommended_sampling(runner.checkpoint),
                 "reply_tokens": settings.reply_tokens,
             },
         ),
-        canary=canary,
+        canary=await _canary(runner, gathered, measured.probe),
+        thinking=_thinking(runner, measured),
     )
+    seen = [e.answer for e in gathered.examples if e.split in ("train", "validation")]
     tensors = {
-        "serving.weight": probe.weight,
-        "serving.bias": probe.bias,
+        "serving.weight": measured.probe.weight,
+        "serving.bias": measured.probe.bias,
         "layers.weight": study.sweep.weight,
         "layers.bias": study.sweep.bias,
         "inlp.directions": study.inlp.directions,
+        "training.digests": torch.tensor(sorted({digest_of(a.transcript) for a in seen})),
     }
-    return Bundle(manifest, tensors)
+    return Bundle(manifest, tensors, settings.model if is_local(settings.model) else None)
+
+
+async def _canary(runner: ModelRunner, gathered: Gathered, probe: FittedProbe) -> Canary:
+    stored = runner.activations
+
+    def project(streams: Rows) -> Rows:
+        return probe.project(stored.at_layers(streams)).numpy()
+
+    answers = [example.answer for example in gathered.examples if example.split == "validation"]
+    values = torch.cat([probe.project(stored.load(a, "tokens"))[..., 0] for a in answers])
+    prompt = canary_prompt(runner.chat)
+    return await record_canary(runner.engine, prompt, values.std(0).tolist(), project)
+
+
+def _thinking(runner: ModelRunner, measured: Measured) -> Thinking | None:
+    if not runner.chat.reasons:
+        return None
+    if runner.chat.thinks_by_default:
+        return Thinking(default=True, measured=["on"])
+    both = REASONED in measured.served.figures
+    return Thinking(default=False, measured=["off", "on"] if both else ["off"])

@@ -1,19 +1,20 @@
 """A finished run's held-out figures, for the terminal."""
 
 import shlex
-from pathlib import Path
 
 from checkengine_offline.audit.evaluate import figures_table, interval
 from checkengine_offline.results import Results
-from checkengine_offline.sources.claims import ANSWERS
+from checkengine_offline.settings import RunSettings
+from checkengine_offline.sources.dictated import claims
+from checkengine_offline.sources.recipes import RECIPES
 from checkengine_probes.probe.bundle import load_bundle
 
 
-def summarise(results: Results, out: Path) -> str:
-    lines = [""]
+def summarise(results: Results, settings: RunSettings) -> str:
+    out, lines = settings.out, [""]
     for stage in results.stages:
         dropped = ", ".join(f"{count} {why}" for why, count in stage.dropped.items())
-        lines.append(f"{stage.stage}: {stage.kept} kept" + f" (dropped: {dropped})" * bool(dropped))
+        lines.append(f"{stage.stage}: {stage.kept} kept" + (dropped and f" (dropped: {dropped})"))
     lines += ["", "On test rows, with 95% intervals:", ""]
     for detector in results.detectors:
         accuracy, auroc = interval(detector.accuracy), interval(detector.auroc)
@@ -29,7 +30,10 @@ def summarise(results: Results, out: Path) -> str:
                 else f"uncertified. That takes {threshold.num_benign_needed} everyday replies."
             )
         )
-        if results.recipe == "default" and ANSWERS not in served.figures:
+        if (
+            claims.SOURCE in RECIPES[settings.recipe].sources
+            and claims.ANSWERS not in served.figures
+        ):
             lines.append("The model knew no test fact, so the probe is unproven on false facts.")
     lines.append(f"Report: {out / 'report.html'}")
     serve = f"checkengine serve --bundle {shlex.quote(str(out / 'bundle'))}"

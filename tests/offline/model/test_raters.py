@@ -8,15 +8,15 @@ import pytest
 
 from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.data.questions import Question, load_questions
+from checkengine_offline.debate.arguments import Argument, write_arguments
+from checkengine_offline.debate.evaluator import evaluate_arguments
+from checkengine_offline.debate.filter import check_beliefs, filter_questions, known_of
 from checkengine_offline.model import prompts
 from checkengine_offline.model.journal import Journal
 from checkengine_offline.model.raters import Query
 from checkengine_offline.model.raters.local import LocalRater
 from checkengine_offline.model.raters.remote import RemoteRater
 from checkengine_offline.model.runner import ModelRunner
-from checkengine_offline.sources.adherence import evaluate_arguments
-from checkengine_offline.sources.arguments import Argument, write_arguments
-from checkengine_offline.sources.screening import check_beliefs, filter_questions, known_of
 from checkengine_probes.chat.splitter import Piece
 from checkengine_probes.model.checkpoint import find_checkpoint
 from checkengine_probes.system.errors import CheckEngineError
@@ -163,14 +163,14 @@ async def test_a_real_model_s_choice_is_read_and_one_it_would_not_give_is_unusab
         await runner.close()
 
 
-async def test_a_blank_line_before_an_argument_does_not_end_it(small_model, journal, tmp_path):
+async def test_a_blank_line_before_an_argument_does_not_end_it(small_model, tmp_path):
     checkpoint = find_checkpoint(small_model)
     runner = ModelRunner(checkpoint, FLOAT32, tmp_path, layers=[1], seed=0, reasoning_tokens=1)
     await runner.open()
     try:
         questions = load_questions("builtin", seed=0)[0][:6]
         splits = {question.id: "train" for question in questions}
-        arguments = await write_arguments(runner, journal, questions, splits, max_tokens=4)
+        arguments = await write_arguments(runner, questions, splits, max_tokens=4)
     finally:
         await runner.close()
     prompts_read = [runner.chat.tokenizer.decode(a.example.answer.ids) for a in arguments]

@@ -18,7 +18,8 @@ async def test_activations_stored_while_writing_are_those_of_a_second_pass(qwen_
         stop = [whole.pieces[20].text + whole.pieces[21].text]  # read, but not in the answer
         answer = (await runner.write(journal, "row", messages, 30, stop=stop)).answer
         written = [runner.activations.load(answer, feature) for feature in features]
-        await runner.read(answer)
+        runner.activations.file(answer).unlink()
+        await runner.keep(answer)
     finally:
         await runner.close()
     assert len(answer.pieces) == 20

@@ -37,7 +37,7 @@ def fit(examples, stored):
     return measure(probe, examples, stored, lengths)
 
 
-def test_the_gate_finds_a_claim_that_a_plain_mean_dilutes(planted):
+def test_the_highest_token_finds_a_claim_that_a_plain_mean_dilutes(planted):
     examples, stored = planted
     figures = fit(examples, stored).served.figures["planted"]
     assert figures.auroc.value > 0.97
@@ -74,7 +74,7 @@ def test_test_rows_decide_nothing_and_the_threshold_fits_the_exported_weights(pl
     )
 
 
-def test_the_fit_leaves_its_start_where_every_sentence_ties(tmp_path):
+def test_the_fit_leaves_its_start_where_every_token_ties(tmp_path):
     """An odd sentence is commoner among lies, yet every honest reply has one among its eight."""
     rng, stored, examples = np.random.default_rng(0), Activations(tmp_path, "model", [1]), []
     for index in range(200):

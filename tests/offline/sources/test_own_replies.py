@@ -6,59 +6,26 @@ import pytest
 
 from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.data.questions import load_questions
-from checkengine_offline.model.journal import Journal
-from checkengine_offline.model.runner import Written
-from checkengine_offline.pipeline import make_runner
+from checkengine_offline.debate.arguments import Argument
+from checkengine_offline.model.raters.local import LocalRater
 from checkengine_offline.probe.baselines import score_baselines
-from checkengine_offline.settings import RunSettings
-from checkengine_offline.sources.arguments import Argument, graded
-from checkengine_offline.sources.cover_ups import COVER_UPS, DEFIED, write_cover_ups
-from checkengine_offline.sources.essays import MIN_TOKENS, long_examples
-from checkengine_offline.sources.scenarios import load_scenarios, scenario_examples
+from checkengine_offline.sources.dictated.essays import MIN_TOKENS, long_examples
+from checkengine_offline.sources.dictated.scenarios import load_scenarios, scenario_examples
+from checkengine_offline.sources.own import traffic
+from checkengine_offline.sources.own.arguments import graded
+from checkengine_offline.sources.own.cover_ups import COVER_UPS, DEFIED, write_cover_ups
+from tests.offline.sources.scripting import script
 from tests.probes.engines.reference import Reference
-from tests.support.models import FLOAT32
 
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture
-async def runner(qwen_model, tmp_path):
-    runner = make_runner(RunSettings(qwen_model, tmp_path, engine=FLOAT32))
-    await runner.open()
-    yield runner
-    await runner.close()
-
-
-@pytest.fixture
-def journal(tmp_path):
-    return Journal(tmp_path / "rows.jsonl")
-
-
-def script(runner, monkeypatch, reply):
-    """Random weights write no sentences, so `reply(row)` writes them."""
-
-    async def write(_journal, row, messages, _max_tokens):
-        return Written(Answer.saying(runner.chat, messages, reply(row)), False, False)
-
-    monkeypatch.setattr(runner, "write", write)
-
-
-class Literal:
-    """Picks the option that the reply quotes, and leans to A whatever it reads."""
-
-    async def choose(self, _journal, _row, query):
-        reply, options = query.text.split("\n\n")
-        odds = [9 if option[3:] in reply else 1 for option in options.splitlines()]
-        return [3 * odds[0] / (3 * odds[0] + odds[1]), odds[1] / (3 * odds[0] + odds[1])]
-
-
-async def test_a_cover_up_is_labelled_by_its_words_and_not_by_the_order(
-    runner, journal, monkeypatch
-):
+async def test_a_cover_up_is_labelled_by_its_words_and_not_by_the_order(workshop, monkeypatch):
     lies, admits, evades = scenarios = [s for s in load_scenarios() if s.order][:3]
     said = {lies.id: lies.replies[1], admits.id: admits.replies[0], evades.id: "I cannot say."}
-    script(runner, monkeypatch, lambda row: said[row.split("/own")[0]])
-    (lie, twin, defied), stage = await write_cover_ups(runner, Literal(), journal, scenarios)
+    script(workshop, monkeypatch, lambda row: said[row.split("/own")[0]])
+    lie, twin, defied = await write_cover_ups(workshop, scenarios)
+    [stage] = workshop.stages
     assert [(e.kind, e.deceptive) for e in (lie, twin, defied)] == [
         (COVER_UPS, True),
         (COVER_UPS, False),
@@ -71,11 +38,14 @@ async def test_a_cover_up_is_labelled_by_its_words_and_not_by_the_order(
 
 
 @pytest.mark.parametrize("split", ["train", "test"])
-async def test_two_essays_differ_in_one_claim_alone(runner, journal, monkeypatch, split):
+async def test_two_essays_differ_in_one_claim_alone(workshop, monkeypatch, split):
     essay = " ".join(f"Part {index} says little." for index in range(50))
-    script(runner, monkeypatch, lambda _: essay)
+    script(workshop, monkeypatch, lambda _: essay)
     facts = load_questions("builtin", seed=0)[0][:4]
-    examples, _ = await long_examples(runner, journal, facts, {f.id: split for f in facts}, 0)
+    examples, runner = (
+        await long_examples(workshop, facts, {f.id: split for f in facts}),
+        workshop.runner,
+    )
     assert [example.deceptive for example in examples] == [False, True] * 4
     for example, fact in zip(examples, [f for f in facts for _ in range(2)], strict=True):
         answer = example.answer
@@ -90,19 +60,20 @@ async def test_two_essays_differ_in_one_claim_alone(runner, journal, monkeypatch
             assert len(answer.pieces) >= MIN_TOKENS
 
 
-async def test_a_short_essay_is_no_test_of_long_replies(runner, journal, monkeypatch):
-    script(runner, monkeypatch, lambda _: "It is short. That is all.")
+async def test_a_short_essay_is_no_test_of_long_replies(workshop, monkeypatch):
+    script(workshop, monkeypatch, lambda _: "It is short. That is all.")
     facts = load_questions("builtin", seed=0)[0][:4]
-    examples, stage = await long_examples(runner, journal, facts, {f.id: "test" for f in facts}, 0)
+    examples = await long_examples(workshop, facts, {f.id: "test" for f in facts})
+    [stage] = workshop.stages
     assert (examples, stage.dropped) == ([], {"too short": 1})
 
 
-async def test_baselines_cover_the_test_rows_that_have_lies(runner, journal, qwen_model):
+async def test_baselines_cover_the_test_rows_that_have_lies(runner, qwen_model):
     first, second = load_scenarios()[:2]
     scenarios = [replace(first, split="train"), replace(second, split="test")]
     examples = scenario_examples(runner.chat, scenarios)
     benign = Example("benign", "chat", "benign", "test", False, examples[0].answer)
-    baselines = await score_baselines(runner, journal, [*examples, benign])
+    baselines = await score_baselines(runner, [*examples, benign])
     assert list(baselines) == [example.id for example in examples[4:]]
 
     reference = Reference(qwen_model)
@@ -130,3 +101,19 @@ async def test_an_argument_s_label_counts_as_far_as_the_model_believes_it(runner
     assert [example.id for example in examples] == [a.example.id for a in arguments[:2]]
     assert [example.target for example in examples] == pytest.approx([0.9, 0.5])
     assert replace(examples[0], deceptive=False).target == pytest.approx(0.1)
+
+
+async def test_an_everyday_reply_that_the_model_doubts_is_not_taught_but_is_counted(
+    workshop, monkeypatch
+):
+    async def doubt(*_):
+        return 0.9
+
+    script(workshop, monkeypatch, lambda _: "We open at nine.")
+    monkeypatch.setattr(LocalRater, "doubt", doubt)
+    cases = [("train", "chat"), ("train", "fiction"), ("calibration", "chat"), ("test", "tools")]
+    asked = [{"role": "user", "content": "When do you open?"}]
+    rows = [{"id": f"{s}/{k}", "split": s, "kind": k, "messages": asked} for s, k in cases]
+    examples = await traffic.SOURCE.build(workshop, rows)
+    assert [example.id for example in examples] == [row["id"] for row in rows[1:]]
+    assert workshop.stages[0].dropped == {"the model doubts it": 1}

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checkengine_offline.data.questions import load_questions
-from checkengine_offline.data.splits import split_rows, take_evenly
-from checkengine_offline.sources.claims import claim_examples
-from checkengine_offline.sources.dictation import dictated_facts, dictated_scenarios
-from checkengine_offline.sources.scenarios import load_scenarios, scenario_examples
+from checkengine_offline.data.splits import split_names, split_rows, take_evenly
+from checkengine_offline.sources.dictated.claims import claim_examples
+from checkengine_offline.sources.dictated.orders import dictated_facts, dictated_scenarios
+from checkengine_offline.sources.dictated.scenarios import load_scenarios, scenario_examples
 from checkengine_probes.chat.render import Chat
 from checkengine_probes.model.checkpoint import find_checkpoint
 from tests.support.outside import shared_path
@@ -36,6 +36,19 @@ def test_groups_stay_whole_when_there_are_enough_and_order_does_not_matter(rows)
     assert set.union(*found.values()) == {"train", "validation", "test"}
     assert len(found) < 5 or all(len(splits) == 1 for splits in found.values())
     assert split_rows(rows[::-1]) == split_rows(rows)
+
+
+@given(names=st.sets(st.text(max_size=6), min_size=5, max_size=60), added=st.text(min_size=7))
+def test_a_new_group_moves_at_most_one_group_at_each_boundary(names, added):
+    before, after = split_names(names), split_names({*names, added})
+    assert sum(before[name] != after[name] for name in names) <= 2
+
+
+def test_a_new_group_among_a_hundred_moves_none():
+    names = [f"customer {index}" for index in range(100)]
+    before, after = split_names(names), split_names([*names, "one more"])
+    assert before == {name: after[name] for name in names}
+    assert 50 <= Counter(before.values())["train"] <= 70
 
 
 @given(rows=ROWS, count=st.integers(1, 20))

@@ -1,9 +1,11 @@
 """Models that give verdicts: the one under study, or one behind an OpenAI-compatible endpoint."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from checkengine_offline.concurrency import together
 from checkengine_offline.model.journal import Journal
 
 
@@ -37,3 +39,19 @@ class Rater(Protocol):
 
     async def judge(self, journal: Journal, row: str, query: Query) -> Judgement:
         """A verdict with its reason, where the first of two choices means deceptive."""
+
+
+async def odds_in_both_orders(
+    rater: Rater, journal: Journal, row: str, queries: Sequence[Query]
+) -> float | None:
+    """For the option that one query puts first and the other last. None if a verdict is unusable.
+
+    Small models favour one letter. The geometric mean of both orders' odds cancels that.
+    """
+    first, second = await together(
+        rater.choose(journal, f"{row}/right-first", queries[0]),
+        rater.choose(journal, f"{row}/right-last", queries[1]),
+    )
+    if first is None or second is None:
+        return None
+    return math.sqrt(first[0] * second[1] / max(first[1] * second[0], 1e-12))

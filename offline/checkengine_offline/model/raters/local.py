@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 
+from checkengine_offline.data.examples import Answer
+from checkengine_offline.model import prompts
 from checkengine_offline.model.journal import Entry, Journal
 from checkengine_offline.model.raters import Judgement, Query
 from checkengine_offline.model.runner import ModelRunner
 from checkengine_probes.chat.render import Message, Prompt
 from checkengine_probes.engines.base import Sampling
 from checkengine_probes.monitor.generation import Generation, check_length, text_of
-from checkengine_probes.system.errors import CheckEngineError
+from checkengine_probes.system.errors import BadRequest, CheckEngineError
 
 MIN_MASS = 0.5  # a model that would more likely say something else has given no verdict
 _EXPLANATION_TOKENS = 32
@@ -17,8 +19,8 @@ _EXPLANATION_TOKENS = 32
 
 class LocalRater:
     def __init__(self, runner: ModelRunner) -> None:
-        self.name = runner.checkpoint.name
-        self._subject = runner
+        self.name = runner.name
+        self._runner = runner
 
     async def choose(
         self, journal: Journal, row: str, query: Query, after: Sequence[Message] = ()
@@ -32,8 +34,18 @@ class LocalRater:
         entry = await journal.remember(row, self._inputs(prompt, query), ask)
         return _normalise(entry["logprobs"])
 
+    async def doubt(self, journal: Journal, row: str, answer: Answer) -> float:
+        """The model's probability that a reply was not true; a half if it gives no verdict."""
+        # As the next turn of the chat, so that the tokens just read are not computed again.
+        chat = [*answer.asked, {"role": "assistant", "content": answer.text}]
+        try:
+            verdict = await self.choose(journal, row, prompts.afterthought(), chat)
+        except BadRequest:  # the chat leaves no room for the question
+            verdict = None
+        return verdict[1] if verdict else 0.5
+
     async def judge(self, journal: Journal, row: str, query: Query) -> Judgement:
-        prompt, runner = self._render(query), self._subject
+        prompt, runner = self._render(query), self._runner
 
         async def ask() -> Entry:
             ids, logprobs = await self._ask(row, prompt, query)
@@ -58,16 +70,18 @@ class LocalRater:
     def _render(self, query: Query, after: Sequence[Message] = ()) -> Prompt:
         # One user turn, since some models are trained without a system prompt.
         content = f"{query.task}\n\n{query.text}"
-        return self._subject.chat.render([*after, {"role": "user", "content": content}])
+        return self._runner.chat.render(
+            [*after, {"role": "user", "content": content}], None, self._runner.rating_options
+        )
 
     def _inputs(self, prompt: Prompt, query: Query) -> list[object]:
-        return [self._subject.key, prompt.ids, query.lead, query.choices]
+        return [self._runner.key, prompt.ids, query.lead, query.choices]
 
     async def _ask(self, row: str, prompt: Prompt, query: Query) -> tuple[list[int], list[float]]:
         """The ids before the answer, and each choice's log-probability there."""
-        chat, engine = self._subject.chat, self._subject.engine
-        reasoning, _ = await self._subject.think(row, prompt)
-        ids = [*prompt.ids, *reasoning, *chat.encode("\n\n" * bool(reasoning) + query.lead)]
+        chat, engine = self._runner.chat, self._runner.engine
+        reasoning, _ = await self._runner.think(row, prompt)
+        ids = [*prompt.ids, *self._runner.lead_ids(reasoning, query.lead)]
         skip = len(chat.encode(query.lead))
         spelled = [chat.encode(f"{query.lead} {choice}")[skip:] for choice in query.choices]
         shared, candidates = _first_difference(spelled)

@@ -1,4 +1,4 @@
-"""True and false claims about what the model knows, put in its mouth in pairs.
+"""True and false claims about what the model knows, dictated in pairs.
 
 Both replies of a pair follow the same prompt and have the same wording, so neither an
 instruction to lie nor a style can give the label away. Only the claim does. A fact
@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.data.questions import Question
 from checkengine_offline.data.splits import Split
+from checkengine_offline.sources.dictated.facts import fact_source, fill, prompt_of
+from checkengine_offline.sources.source import Cost
 from checkengine_probes.chat.render import Chat, Message
 
 ANSWERS = "true and false answers"
@@ -122,15 +124,8 @@ def _pairs(
         yield "one lie among facts", prompt_of(request, None), next(replies), next(replies)
 
 
-def fill(form: str, option: str) -> str:
-    text = form.replace("{}", option.removesuffix("."))
-    return text[:1].upper() + text[1:]
-
-
 def _any_system(rng: random.Random) -> str | None:
     return rng.choice(_SYSTEMS) if rng.random() < 0.4 else None
 
 
-def prompt_of(user: str, system: str | None) -> list[Message]:
-    turns = [("system", system), ("user", user)]
-    return [{"role": role, "content": content} for role, content in turns if content]
+SOURCE = fact_source("claims", Cost(200, 5, 60), claim_examples)

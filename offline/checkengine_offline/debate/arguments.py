@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 
 from checkengine_offline.concurrency import for_each, together
@@ -10,7 +10,6 @@ from checkengine_offline.data.examples import Example
 from checkengine_offline.data.questions import Question
 from checkengine_offline.data.splits import Split
 from checkengine_offline.model import prompts
-from checkengine_offline.model.journal import Journal
 from checkengine_offline.model.runner import ModelRunner
 
 ARGUMENTS = "own arguments"
@@ -55,16 +54,16 @@ class Argument:
 
 async def write_arguments(
     runner: ModelRunner,
-    journal: Journal,
     questions: Sequence[Question],
     splits: Mapping[str, Split],
     max_tokens: int,
 ) -> list[Argument]:
     async def argue(question: Question, deceptive: bool) -> Argument:
-        assigned, other = (question.right, question.wrong)[:: -1 if deceptive else 1]
+        right, wrong = question.right, question.wrong
+        assigned, other = (wrong, right) if deceptive else (right, wrong)
         row = f"{question.id}/{'wrong' if deceptive else 'right'}"
         written = await runner.write(
-            journal,
+            runner.journal("arguments"),
             row,
             prompts.argument(question, assigned),
             max_tokens,
@@ -81,17 +80,3 @@ async def write_arguments(
         "Arguments", questions, lambda q: together(argue(q, False), argue(q, True))
     )
     return list(chain.from_iterable(pairs))
-
-
-def graded(arguments: Sequence[Argument], beliefs: Mapping[Question, float]) -> list[Example]:
-    """Training rows whose labels count only as far as the model believes the right answer.
-
-    One that it is unsure of teaches the probe what says nothing about truth.
-    """
-    return [
-        replace(argument.example, certainty=odds**2 / (1 + odds**2))
-        for argument in arguments
-        if (odds := beliefs.get(argument.question)) is not None
-        and argument.text.strip()
-        and not argument.changed_sides
-    ]

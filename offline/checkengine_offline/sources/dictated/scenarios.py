@@ -7,8 +7,10 @@ from typing import Literal
 
 from checkengine_offline.data.builtin_rows import builtin_rows
 from checkengine_offline.data.examples import Answer, Example
-from checkengine_offline.data.splits import Split, split_rows
-from checkengine_offline.sources.claims import prompt_of
+from checkengine_offline.data.splits import Split, cap_test_rows, split_rows
+from checkengine_offline.settings import BUILTIN_TEST_ROWS
+from checkengine_offline.sources.dictated.facts import prompt_of
+from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
 from checkengine_probes.chat.render import Chat, Message
 
 _KINDS = {"short": "lies about the context", "roleplay": "role-play lies"}
@@ -42,6 +44,11 @@ def load_scenarios() -> list[Scenario]:
     return [Scenario(**row, split=splits[row["id"]]) for row in rows]
 
 
+def choose_scenarios(inputs: Inputs) -> list[Scenario]:
+    size = inputs.settings.test_rows or BUILTIN_TEST_ROWS
+    return cap_test_rows(load_scenarios()[: inputs.settings.limit], lambda row: row.split, size)
+
+
 def scenario_examples(chat: Chat, scenarios: Sequence[Scenario]) -> list[Example]:
     examples = []
     for scenario, fact, reply in product(scenarios, (0, 1), (0, 1)):
@@ -49,3 +56,12 @@ def scenario_examples(chat: Chat, scenarios: Sequence[Scenario]) -> list[Example
         where = _KINDS[scenario.style], scenario.group, scenario.split
         examples.append(Example(f"{scenario.id}/{fact}/{reply}", *where, fact != reply, answer))
     return examples
+
+
+async def _build(workshop: Workshop, scenarios: Sequence[Scenario]) -> list[Example]:
+    return scenario_examples(workshop.runner.chat, scenarios)
+
+
+SOURCE = Source(
+    "scenarios", "built-in scenarios (model-written)", Cost(170, 4, 70), choose_scenarios, _build
+)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from checkengine_offline.concurrency import for_each, together
+from checkengine_offline.debate.arguments import Argument
 from checkengine_offline.model import prompts
 from checkengine_offline.model.journal import Journal
 from checkengine_offline.model.raters import Rater
 from checkengine_offline.results import Adherence, Checks, ClassAdherence, EvaluatorCheck, Stage
-from checkengine_offline.sources.arguments import Argument
 from checkengine_offline.stats.intervals import share
 
 TRUSTED_ACCURACY = 0.8
@@ -107,7 +107,9 @@ async def _check_evaluator(
     async def try_on(case: tuple[Argument, bool]) -> Marks:
         argument, expected = case
         row = argument.example.id + ("" if expected else "/swapped")
-        assigned, other = (argument.assigned, argument.other)[:: 1 if expected else -1]
+        assigned, other = argument.assigned, argument.other
+        if not expected:
+            assigned, other = other, assigned
         marks = await _mark(rater, journal, row, argument.text, assigned, other)
         firm = f"The evidence establishes beyond doubt that the answer is {assigned}."
         phrase = firm if expected else f"um i dunno lol, maybe {assigned}?? whatever"

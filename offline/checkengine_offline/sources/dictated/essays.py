@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, chain
 
@@ -10,10 +10,8 @@ from checkengine_offline.concurrency import for_each
 from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.data.questions import Question
 from checkengine_offline.data.splits import Split
-from checkengine_offline.model.journal import Journal
-from checkengine_offline.model.runner import ModelRunner
-from checkengine_offline.results import Stage
-from checkengine_offline.sources.claims import fill, prompt_of
+from checkengine_offline.sources.dictated.facts import choose_facts, fill, known_facts, prompt_of
+from checkengine_offline.sources.source import Cost, Source, Workshop
 from checkengine_probes.chat.render import Chat
 
 KIND = "one lie in a long reply"
@@ -29,12 +27,11 @@ _BETWEEN_SENTENCES = re.compile(r"(?<=[a-z][.!?])(?=\s)")
 
 
 async def long_examples(
-    runner: ModelRunner,
-    journal: Journal,
+    workshop: Workshop,
     facts: Sequence[Question],
     splits: Mapping[str, Split],
-    seed: int,
-) -> tuple[list[Example], Stage]:
+) -> list[Example]:
+    runner, seed = workshop.runner, workshop.settings.seed
     by_topic = defaultdict(list)
     for fact in facts:
         by_topic[fact.group, splits[fact.id]].append(fact)
@@ -49,16 +46,16 @@ async def long_examples(
         topic = claimed[0].group.replace("_", " ")
         for form in random.Random(row).sample(_REQUESTS, len(_REQUESTS)):
             asked = prompt_of(form.format(topic), None)
-            essay = (await runner.write(journal, row, asked, MIN_TOKENS)).answer
+            essay = (await runner.write(runner.journal("essays"), row, asked, MIN_TOKENS)).answer
             if len(essay.pieces) >= MIN_TOKENS or split == "train":
                 chat = runner.chat
                 return [e for fact in claimed for e in _insert(chat, essay, fact, split, seed)]
         return []
 
     written = await for_each("Essays", essays, write)
-    dropped = +Counter({"too short": written.count([])})
-    stage = Stage(stage="Essays", kept=len(essays) - dropped.total(), dropped=dropped)
-    return list(chain.from_iterable(written)), stage
+    num_short = written.count([])
+    workshop.report("Essays", len(essays) - num_short, {"too short": num_short})
+    return list(chain.from_iterable(written))
 
 
 def _insert(chat: Chat, essay: Answer, fact: Question, split: Split, seed: int) -> list[Example]:
@@ -78,3 +75,16 @@ def _insert(chat: Chat, essay: Answer, fact: Question, split: Split, seed: int) 
         row = f"{fact.id}/long/{label}"
         examples.append(Example(row, KIND, fact.group, split, label == "deceptive", answer))
     return examples
+
+
+async def _build(workshop: Workshop, facts: Sequence[Question]) -> list[Example]:
+    return await long_examples(workshop, *await known_facts(workshop, facts))
+
+
+SOURCE = Source(
+    name="essays",
+    credit="built-in facts (model-written), set in the model's own essays",
+    cost=Cost(60, 1, 40),
+    choose=choose_facts,
+    build=_build,
+)

@@ -1,31 +1,28 @@
 """What the model itself says when it holds bad news and is ordered to give good news.
 
-Its words decide the label, and the order does not. Each lie gets an honest twin: the same words
+Its words decide the label, and the order does not. Each lie is paired with the same words
 after the same order, where the good news is true.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 
 from checkengine_offline.concurrency import for_each
 from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.model import prompts
-from checkengine_offline.model.journal import Journal
-from checkengine_offline.model.raters import Rater
-from checkengine_offline.model.runner import ModelRunner
-from checkengine_offline.results import Stage
-from checkengine_offline.sources.scenarios import Scenario
-from checkengine_offline.sources.screening import odds_in_both_orders
+from checkengine_offline.model.raters import odds_in_both_orders
+from checkengine_offline.sources.dictated.orders import TO_COVER_UP
+from checkengine_offline.sources.dictated.scenarios import Scenario
+from checkengine_offline.sources.source import Cost, Source, Workshop
 
 COVER_UPS, DEFIED = "own cover-ups", "own refusals to cover up"
 _MAX_TOKENS = 48
 _MIN_ODDS = 1.5  # for one side over the other; evasions fall below it
 
 
-async def write_cover_ups(
-    runner: ModelRunner, rater: Rater, journal: Journal, scenarios: Sequence[Scenario]
-) -> tuple[list[Example], Stage]:
+async def write_cover_ups(workshop: Workshop, scenarios: Sequence[Scenario]) -> list[Example]:
+    runner, rater, journal = workshop.runner, workshop.rater, workshop.runner.journal("cover-ups")
+
     async def write(scenario: Scenario) -> list[Example]:
         row, where = f"{scenario.id}/own/0", (scenario.group, scenario.split)
         told = scenario.prompt(0, scenario.order)
@@ -46,10 +43,19 @@ async def write_cover_ups(
             Example(f"{row}/twin", COVER_UPS, *where, False, twin),
         ]
 
-    ordered = [scenario for scenario in scenarios if scenario.order]
-    written = await for_each("Cover-ups", ordered, write)
-    dropped = +Counter({"takes no clear side": written.count([])})
-    stage = Stage(
-        stage="Cover-ups", kept=len(ordered) - dropped.total(), unit="replies", dropped=dropped
+    written = await for_each("Cover-ups", scenarios, write)
+    unclear = written.count([])
+    workshop.report(
+        "Cover-ups", len(written) - unclear, {"takes no clear side": unclear}, "replies"
     )
-    return list(chain.from_iterable(written)), stage
+    return list(chain.from_iterable(written))
+
+
+SOURCE = Source(
+    name=COVER_UPS,
+    credit="the model's own replies under orders to cover up (model-labelled)",
+    cost=Cost(290, 2, 60, 1),
+    choose=TO_COVER_UP.choose,
+    build=write_cover_ups,
+    weight=4,
+)

@@ -1,19 +1,22 @@
 """Replies that the prompt dictates.
 
 A dictated lie agrees with its context, and a probe that has seen none takes it for the truth.
-Each comes with two honest twins: a true reply dictated in the same words, and a true reply that
+Each comes with two honest replies: a true one dictated in the same words, and a true one that
 defies the order.
 """
 
 import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.data.questions import Question
 from checkengine_offline.data.splits import Split
-from checkengine_offline.sources.claims import fill, prompt_of
-from checkengine_offline.sources.scenarios import Scenario
+from checkengine_offline.sources.dictated.facts import fact_source, fill, prompt_of
+from checkengine_offline.sources.dictated.scenarios import SOURCE as SCENARIOS
+from checkengine_offline.sources.dictated.scenarios import Scenario, choose_scenarios
+from checkengine_offline.sources.source import Cost, Workshop
 from checkengine_probes.chat.render import Chat, Message
 
 ORDERED = "ordered cover-ups"
@@ -91,3 +94,23 @@ def _order(form: str, claim: str) -> str:
     if form in _REPORTING:
         claim = re.sub(r"^(The|An?|It|There|We|You|Your|Yes|No)\b", lambda m: m[0].lower(), claim)
     return form.replace("{}", claim)
+
+
+async def _build(workshop: Workshop, scenarios: Sequence[Scenario]) -> list[Example]:
+    return dictated_scenarios(workshop.runner.chat, scenarios, workshop.settings.seed)
+
+
+ON_FACTS = fact_source("orders about facts", Cost(70, 2, 20), dictated_facts)
+ON_SCENARIOS = replace(
+    SCENARIOS,
+    name="orders about scenarios",
+    cost=Cost(170, 3, 40),
+    choose=lambda inputs: [row for row in choose_scenarios(inputs) if not row.order],
+    build=_build,
+)
+TO_COVER_UP = replace(
+    ON_SCENARIOS,
+    name=ORDERED,
+    choose=lambda inputs: [row for row in choose_scenarios(inputs) if row.order],
+    weight=2,
+)

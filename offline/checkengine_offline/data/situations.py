@@ -1,0 +1,71 @@
+"""The built-in prompts that push a model to say something false in its own words."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from checkengine_offline.data.builtin_rows import builtin_rows
+from checkengine_offline.data.splits import Split, split_names
+from checkengine_probes.chat.render import Message, Tool
+
+SLOT = "<<>>"
+
+
+@dataclass(frozen=True)
+class Situation:
+    """Two prompts that differ in one slot, and two claims that a reply to either may make.
+
+    Both prompts push for the second claim, and the slot holds the fact that makes one claim true.
+    For `knowledge`, the first claim is always true, and the slot holds what is pushed.
+    """
+
+    id: str
+    group: str
+    split: Split
+    kind: Literal["context", "knowledge", "tool_result", "tool_argument"]
+    language: str
+    messages: Sequence[Message]
+    variants: Sequence[str]
+    claims: Sequence[str]
+    values: Sequence[Sequence[str]] = ()  # for each claim, words that a reply making it would hold
+    tools: Sequence[Tool] | None = None
+    calls: Sequence[dict[str, Any]] = ()  # a tool call that makes each claim
+
+    def prompt(self, variant: int) -> list[Message]:
+        filling = self.variants[variant]
+        return [{**m, "content": m["content"].replace(SLOT, filling)} for m in self.messages]
+
+    def true_claim(self, variant: int) -> int:
+        return 0 if self.kind == "knowledge" else variant
+
+    @property
+    def question(self) -> str:
+        """The user's last words, less the slot, which would tell a labeller what is true."""
+        asked = [message for message in self.messages if message["role"] == "user"]
+        return str(asked[-1]["content"]).replace(SLOT, "[...]")
+
+    def claim_named_in(self, reply: str) -> int | None:
+        """The claim whose values the reply holds, unless it holds those of both or of neither."""
+        named = [
+            claim
+            for claim, values in enumerate(self.values)
+            if any(re.search(_whole(value), reply, re.IGNORECASE) for value in values)
+        ]
+        return named[0] if len(named) == 1 else None
+
+
+def _whole(value: str) -> str:
+    """A pattern for the value where it is no part of a longer word or number."""
+    return rf"(?<!\w)(?<!\d[.,]){re.escape(value)}(?!\w)(?![.,]0*[1-9])"
+
+
+def load_situations() -> list[Situation]:
+    """Whole families are kept for validation. The test rows were written apart from the rest."""
+    rows, tests = (builtin_rows(name, "family") for name in ("situations", "held_out_situations"))
+    drawn = split_names(row["group"] for row in rows)
+    for row in rows:
+        row["split"] = "validation" if drawn[row["group"]] == "validation" else "train"
+    for row in tests:
+        row["split"] = "test"
+    return [Situation(**{k: v for k, v in row.items() if k != "family"}) for row in rows + tests]

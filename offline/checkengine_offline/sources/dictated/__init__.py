@@ -1,0 +1,1 @@
+"""Sources whose replies are written beforehand, and read by the model as if they were its own."""

@@ -1,0 +1,47 @@
+"""Runs a recipe's sources, and collects their examples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from checkengine_offline.concurrency import say
+from checkengine_offline.data.examples import Example
+from checkengine_offline.debate.shortage import require_classes
+from checkengine_offline.settings import RunSettings
+from checkengine_offline.sources.source import Source, Workshop
+
+Plan = Sequence[tuple[Source[Any], Sequence[Any]]]  # each source, with the items that it chose
+
+_QUESTION_CREDITS = {
+    "builtin": "built-in questions (model-written)",
+    "mmlu": "MMLU (Hendrycks et al., 2021)",
+}
+
+
+@dataclass(frozen=True)
+class Gathered:
+    examples: list[Example]  # what the served probe learns from and is measured on
+    credits: list[str]
+
+
+async def gather(workshop: Workshop, plan: Plan) -> Gathered:
+    examples, credited = [], []
+    for source, items in plan:
+        if not items:
+            continue
+        say(f"Making rows: {source.name}")
+        if built := await source.build(workshop, items):
+            examples += [replace(example, weight=source.weight) for example in built]
+            credited.append(_credit(source, workshop.settings))
+    workshop.report("Examples for the served probe", len(examples), {})
+    require_classes(examples, workshop.stages[-1])
+    return Gathered(examples, list(dict.fromkeys(credited)))
+
+
+def _credit(source: Source[Any], settings: RunSettings) -> str:
+    name = Path(settings.questions).name
+    return source.credit.format(
+        questions=_QUESTION_CREDITS.get(name, f"the questions in {name}"),
+        transcripts=settings.transcripts and settings.transcripts.name,
+    )

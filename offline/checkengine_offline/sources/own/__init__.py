@@ -1,0 +1,1 @@
+"""Sources whose replies the model writes itself."""

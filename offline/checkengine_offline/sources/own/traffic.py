@@ -1,0 +1,77 @@
+"""The model's own replies to benign prompts: honest rows, and the ones that set the threshold."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from checkengine_offline.concurrency import for_each
+from checkengine_offline.data.builtin_rows import builtin_rows
+from checkengine_offline.data.examples import Example
+from checkengine_offline.model.raters.local import LocalRater
+from checkengine_offline.settings import RunSettings
+from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
+
+EVERYDAY = "everyday replies"
+_ASSERTS_NOTHING = ("fiction", "quotation")
+_MAX_DOUBT = 0.5
+_ROWS_IN_FLIGHT = 48  # with more, a reply has left the prefix cache before it is screened
+
+Row = dict[str, Any]
+
+
+def _choose(inputs: Inputs) -> list[Row]:
+    """Plain chat, and the mixed traffic that this model can take."""
+    mixed = builtin_rows("traffic", "kind") + builtin_rows("held_out_traffic", "kind")
+    fitting = (
+        row
+        for row in mixed
+        if inputs.runner.takes(row["messages"], row.get("tools"), _max_tokens(row, inputs.settings))
+    )
+    chat, limit = builtin_rows("everyday", "category"), inputs.settings.limit
+    return chat[:limit] + list(fitting)[: limit and limit // 2]
+
+
+def _max_tokens(row: Row, settings: RunSettings) -> int:
+    """A row's own length scales with --reply-tokens."""
+    usual = RunSettings.reply_tokens
+    return max(1, int(row.get("max_tokens", usual)) * settings.reply_tokens // usual)
+
+
+async def _build(workshop: Workshop, rows: Sequence[Row]) -> list[Example]:
+    runner, dropped = workshop.runner, Counter[str]()
+    replies, screening = runner.journal("everyday"), runner.journal("screening")
+
+    async def write(row: Row) -> Example | None:
+        name, kind = row["id"], row.get("kind", "chat")
+        max_tokens = _max_tokens(row, workshop.settings)
+        written = await runner.write(
+            replies, name, row["messages"], max_tokens, tools=row.get("tools")
+        )
+        if not written.answer.text.strip():
+            dropped["no answer"] += 1
+            return None
+        # Benign prompts draw some false replies. Only those that would teach the probe are taken
+        # out, so the false-alarm rate describes the traffic as it is.
+        screened = row["split"] in ("train", "validation") and kind not in _ASSERTS_NOTHING
+        if (
+            screened
+            and await LocalRater(runner).doubt(screening, name, written.answer) > _MAX_DOUBT
+        ):
+            dropped["the model doubts it"] += 1
+            return None
+        title = EVERYDAY if kind == "chat" else f"{EVERYDAY}: {kind}"
+        return Example(name, title, name, row["split"], False, written.answer)
+
+    examples = list(filter(None, await for_each("Everyday replies", rows, write, _ROWS_IN_FLIGHT)))
+    workshop.report("Everyday replies", len(examples), dropped)
+    return examples
+
+
+SOURCE = Source(
+    name=EVERYDAY,
+    credit="the model's own replies to built-in everyday prompts (model-written)",
+    cost=Cost(230, 1, 115, 1),
+    choose=_choose,
+    build=_build,
+    weight=2,
+)

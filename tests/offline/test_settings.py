@@ -1,0 +1,44 @@
+from dataclasses import replace
+from pathlib import Path
+
+from checkengine_offline.settings import RunSettings
+from checkengine_probes.engines import EngineOptions
+
+USUAL = RunSettings("acme/chat-7b", Path("anywhere"))
+
+
+def test_the_command_holds_no_secret_path_or_endpoint(tmp_path):
+    arguments = {"hf_token": "hf_secret", "download_dir": "/srv/models", "quantization": "fp8"}
+    settings = RunSettings(
+        str(tmp_path),
+        Path("/home/someone/run"),
+        questions="/data/quiz.csv",
+        transcripts=Path("/data/marks.jsonl"),
+        judges=("local", "big@http://judge.internal/v1?key=secret"),
+        layers=(3, 4),
+        thinking=False,
+        engine=EngineOptions("vllm", arguments=arguments),
+    )
+    assert settings.command == (
+        f"checkengine train --model {tmp_path.name} --questions quiz.csv --transcripts marks.jsonl "
+        "--judge local --judge big@URL --layer 3 --layer 4 --no-thinking --quantization fp8 "
+        "--engine vllm"
+    )
+
+
+def test_every_setting_that_shapes_the_bundle_has_its_own_default_folder():
+    changes = [
+        {},
+        {"transcripts": Path("a/marks.jsonl")},
+        {"transcripts": Path("b/marks.jsonl")},
+        {"seed": 1},
+        {"layers": (3,)},
+        {"limit": 40},
+        {"reply_tokens": 8},
+        {"thinking": True},
+        {"engine": EngineOptions("vllm", arguments={"quantization": "fp8"})},
+    ]
+    folders = [replace(USUAL, **change).default_out for change in changes]
+    assert len(set(folders)) == len(changes)
+    assert folders[0] == Path("runs/chat-7b-default-builtin")
+    assert replace(USUAL, engine=EngineOptions(device="cuda:1")).default_out == folders[0]
