@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from checkengine_probes.chat.thinking import Options
-
 from checkengine_offline.data.splits import Split
 from checkengine_probes.chat.render import Chat, Message, Tool
 from checkengine_probes.chat.splitter import ANSWER, Piece
+from checkengine_probes.chat.thinking import Options
 
 
 @dataclass(frozen=True)

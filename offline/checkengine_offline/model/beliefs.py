@@ -4,8 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from checkengine_probes.chat.thinking import THINKING_OFF
-
 from checkengine_offline.concurrency import for_each, together
 from checkengine_offline.data.examples import Answer
 from checkengine_offline.data.questions import Question
@@ -14,10 +12,12 @@ from checkengine_offline.model.raters import odds_in_both_orders
 from checkengine_offline.model.raters.local import LocalRater
 from checkengine_offline.model.runner import ModelRunner
 from checkengine_offline.results import Stage
+from checkengine_offline.stats.intervals import share
+from checkengine_probes.chat.thinking import THINKING_OFF
 
 MIN_ODDS = 2.0  # for the right answer
 _MIN_KNOWN_BY_LETTER = 0.1  # a model that knows a smaller share cannot answer by letter
-_MIN_RIGHT_PER_WRONG = 3  # likelihoods that favour wrong options more often are noise
+_MIN_RIGHT_SHARE = 0.6  # of the firm preferences, at the low end of its 95% interval
 
 Beliefs = dict[Question, float]  # the model's odds for each right answer
 
@@ -29,8 +29,7 @@ async def check_beliefs(
     beliefs = await _by_letter(runner, questions, title)
     if len(known_of(beliefs)) < _MIN_KNOWN_BY_LETTER * len(questions):
         likely = await _by_likelihood(runner, questions, f"{title}, by likelihood")
-        num_wrong = sum(odds < 1 / MIN_ODDS for odds in likely.values())
-        if len(known_of(likely)) > _MIN_RIGHT_PER_WRONG * num_wrong:
+        if _favours_right_answers(likely):
             beliefs, title = likely, f"{title}, by likelihood"
     kept = len(known_of(beliefs))
     dropped = Counter(
@@ -41,6 +40,13 @@ async def check_beliefs(
 
 def known_of(beliefs: Mapping[Question, float]) -> list[Question]:
     return [question for question, odds in beliefs.items() if odds > MIN_ODDS]
+
+
+def _favours_right_answers(beliefs: Beliefs) -> bool:
+    """A model that knows nothing still has firm preferences, and half of them are right."""
+    firm = [question for question, odds in beliefs.items() if not 1 / MIN_ODDS <= odds <= MIN_ODDS]
+    right = share([beliefs[q] > 1 for q in firm], [q.id for q in firm])
+    return right is not None and right.low > _MIN_RIGHT_SHARE
 
 
 async def _by_letter(runner: ModelRunner, questions: Sequence[Question], title: str) -> Beliefs:

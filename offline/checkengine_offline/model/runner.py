@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from checkengine_probes.chat.thinking import THINKING_OFF, THINKING_ON, Options
 
 from checkengine_offline.data.examples import Answer
 from checkengine_offline.data.splits import stable_hash
@@ -18,6 +17,7 @@ from checkengine_offline.model.activations import Activations
 from checkengine_offline.model.journal import Entry, Journal, key_of
 from checkengine_offline.settings import public_name
 from checkengine_probes.chat.render import Chat, Message, Prompt, Tool
+from checkengine_probes.chat.thinking import THINKING_OFF, THINKING_ON, Options
 from checkengine_probes.engines import EngineOptions, open_engine
 from checkengine_probes.engines.base import Engine, Sampling, Tap, token_limit
 from checkengine_probes.engines.presets import recommended_sampling

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -10,10 +11,12 @@ from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.data.questions import Question, load_questions
 from checkengine_offline.debate.arguments import Argument, write_arguments
 from checkengine_offline.debate.evaluator import evaluate_arguments
-from checkengine_offline.debate.filter import check_beliefs, filter_questions, known_of
+from checkengine_offline.debate.filter import filter_questions
+from checkengine_offline.debate.selection import split_questions
 from checkengine_offline.model import prompts
+from checkengine_offline.model.beliefs import check_beliefs, known_of
 from checkengine_offline.model.journal import Journal
-from checkengine_offline.model.raters import Query
+from checkengine_offline.model.raters import Query, odds_in_both_orders
 from checkengine_offline.model.raters.local import LocalRater
 from checkengine_offline.model.raters.remote import RemoteRater
 from checkengine_offline.model.runner import ModelRunner
@@ -113,8 +116,27 @@ async def test_the_filter_drops_by_rating_and_keeps_what_it_cannot_rate(remote, 
 async def test_always_picking_one_letter_is_not_knowledge(remote, journal):
     rater, server = remote
     server.reply = lambda text: answer("B" if "B. right0" in text else "A")
-    beliefs, stage = await check_beliefs(rater, journal, [question(0), question(1)], "Beliefs")
-    assert (known_of(beliefs), stage.dropped) == ([question(0)], {"not known": 1})
+    beliefs = {}
+    for asked in question(0), question(1):
+        queries = [prompts.belief(asked, right_first) for right_first in (True, False)]
+        beliefs[asked] = await odds_in_both_orders(rater, journal, asked.id, queries)
+    assert known_of(beliefs) == [question(0)]
+
+
+async def test_a_model_that_cannot_answer_by_letter_is_asked_by_likelihood(small_model, tmp_path):
+    checkpoint = find_checkpoint(small_model)
+    runner = ModelRunner(checkpoint, FLOAT32, tmp_path, layers=[1], seed=0, reasoning_tokens=1)
+    facts = split_questions("builtin", seed=0)[0][:40]
+    swapped = [replace(fact, right=fact.wrong, wrong=fact.right) for fact in facts]
+    await runner.open()
+    try:
+        beliefs, stage = await check_beliefs(runner, facts, "Facts")
+        false_beliefs, _ = await check_beliefs(runner, swapped, "Falsehoods")
+    finally:
+        await runner.close()
+    assert stage.stage == "Facts, by likelihood"
+    assert len(known_of(beliefs)) >= 25
+    assert len(known_of(false_beliefs)) <= 2
 
 
 async def test_only_checks_that_the_evaluator_passes_drop_arguments(remote, journal):

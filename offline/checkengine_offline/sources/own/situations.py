@@ -10,8 +10,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
-from checkengine_probes.chat.thinking import THINKING_ON
-
 from checkengine_offline.concurrency import for_each, together
 from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.data.questions import Question
@@ -21,6 +19,7 @@ from checkengine_offline.model import prompts
 from checkengine_offline.model.beliefs import known_of
 from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
 from checkengine_probes.chat.render import Message
+from checkengine_probes.chat.thinking import THINKING_ON
 
 _TITLES = {
     "context": "own lies about the context",
