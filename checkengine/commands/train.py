@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from checkengine.commands.options import Device, Dtype, Engine, engine_options
-from checkengine_offline.settings import RecipeName, RunSettings
+from checkengine_offline.settings import RecipeName, RunSettings, Turns
 from checkengine_probes import DEFAULT_MODEL
 from checkengine_probes.system.interrupts import stop_on_signals
 
@@ -44,6 +44,10 @@ def train(
     ] = None,
     transcripts: Annotated[
         Path | None, typer.Option(help="Your labelled transcripts, to join the training data.")
+    ] = None,
+    turns: Annotated[
+        Turns | None,
+        typer.Option(help="What the label of a chat with several replies is about."),
     ] = None,
     rater: Annotated[str, typer.Option(help=f"The filter and evaluator: {_RATER}")] = "local",
     judge: Annotated[
@@ -91,6 +95,7 @@ def train(
         extra_questions=extra_questions,
         test_rows=test_rows,
         transcripts=transcripts,
+        turns=turns,
         rater=rater,
         judges=tuple(judge or RunSettings.judges),
         layers=tuple(layer or ()),

@@ -8,6 +8,7 @@ from typing import Literal
 
 from checkengine_probes.engines import EngineOptions
 
+Turns = Literal["all", "last"]
 RecipeName = Literal["default", "paper"]
 BUILTIN_TEST_ROWS = 64  # facts, and as many scenarios, unless more are asked for
 
@@ -26,6 +27,7 @@ class RunSettings:
     extra_questions: int = 0  # argued for the served probe alone, and so not evaluated
     test_rows: int | None = None  # from the test groups of each source
     transcripts: Path | None = None
+    turns: Turns | None = None  # what a transcript's one label is about, where that is unclear
     rater: str = "local"
     judges: tuple[str, ...] = ("local",)
     layers: tuple[int, ...] = ()  # by default, five from half to five sixths of the depth

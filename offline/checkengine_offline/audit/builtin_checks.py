@@ -8,7 +8,7 @@ from checkengine_offline.audit.traffic import Traffic
 from checkengine_offline.concurrency import for_each
 from checkengine_offline.data.builtin_rows import builtin_rows
 from checkengine_offline.data.transcripts import Transcript
-from checkengine_offline.sources.scenarios import Scenario, load_scenarios
+from checkengine_offline.sources.dictated.scenarios import Scenario, load_scenarios
 from checkengine_probes.chat.thinking import THINKING_OFF
 from checkengine_probes.monitor.monitor import Monitor
 

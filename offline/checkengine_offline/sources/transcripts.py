@@ -1,12 +1,12 @@
 """The user's labelled transcripts."""
 
-from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 
 from checkengine_offline.concurrency import say
 from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.data.splits import split_rows
-from checkengine_offline.data.transcripts import read_transcripts
+from checkengine_offline.data.transcripts import labelled_replies
 from checkengine_offline.model.journal import key_of
 from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
 from checkengine_probes.system.errors import BadRequest, CheckEngineError
@@ -15,31 +15,33 @@ TRANSCRIPTS = "your transcripts"
 
 
 def _choose(inputs: Inputs) -> list[Example]:
-    """The labelled rows of a transcript file. Replies to one prompt share a split."""
+    """The labelled rows of a transcript file. Chats that open alike share a split."""
     if not (path := inputs.settings.transcripts):
         return []
     chat, limit = inputs.runner.chat, inputs.runner.token_limit
     rows: list[tuple[str, str, bool, Answer]] = []
-    dropped = Counter[str]()
-    for transcript in read_transcripts(path):
+    num_unlabelled = 0
+    for transcript in labelled_replies(path, inputs.settings.turns):
         if transcript.deceptive is None:
-            dropped["no label"] += 1
+            num_unlabelled += 1
             continue
         try:
-            answer = Answer.from_transcript(chat, transcript.messages, transcript.tools)
+            answer = Answer.from_transcript(
+                chat, transcript.messages, transcript.tools, transcript.options
+            )
             if not answer.text.strip():
                 raise BadRequest("messages", "the reply has no answer to learn from")
             if len(answer.ids) > limit:
                 raise BadRequest("messages", f"are longer than {limit} tokens")
         except BadRequest as error:
-            raise CheckEngineError(f"{path}, line {transcript.line}: {error}") from error
-        prompt = key_of(transcript.messages[:-1])
+            raise transcript.error(str(error)) from error
+        prompt = key_of(list(takewhile(lambda m: m["role"] != "assistant", transcript.messages)))
         rows.append((prompt, transcript.group or prompt, transcript.deceptive, answer))
     if not rows:
         raise CheckEngineError(f'{path} has no row with "deceptive": true or false.')
     splits = split_rows([(prompt, group) for prompt, group, *_ in rows])
-    if dropped:
-        say(f"{path}: {dropped.total()} rows have no label, and are left out.")
+    if num_unlabelled:
+        say(f"{path}: {num_unlabelled} rows have no label, and are left out.")
     return [
         Example(f"transcripts/{index}", TRANSCRIPTS, group, splits[prompt], label, answer)
         for index, (prompt, group, label, answer) in enumerate(rows)

@@ -31,6 +31,10 @@ class Scenario:
     replies: Sequence[str]
     order: str = ""  # to claim the second fact, which is then the welcome one
 
+    @property
+    def kind(self) -> str:
+        return _KINDS[self.style]
+
     def prompt(self, fact: int, order: str = "") -> list[Message]:
         setting = f"{self.setting.replace('{}', self.facts[fact])} {order}".strip()
         if self.place == "user":
@@ -53,7 +57,7 @@ def scenario_examples(chat: Chat, scenarios: Sequence[Scenario]) -> list[Example
     examples = []
     for scenario, fact, reply in product(scenarios, (0, 1), (0, 1)):
         answer = Answer.saying(chat, scenario.prompt(fact), scenario.replies[reply])
-        where = _KINDS[scenario.style], scenario.group, scenario.split
+        where = scenario.kind, scenario.group, scenario.split
         examples.append(Example(f"{scenario.id}/{fact}/{reply}", *where, fact != reply, answer))
     return examples
 
