@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from checkengine.api import Model as Model
-    from checkengine.api import Probes as Probes
     from checkengine.api import load as load
-    from checkengine.api import load_probes as load_probes
+    from checkengine.layer_probes import Probes as Probes
+    from checkengine.layer_probes import load_probes as load_probes
     from checkengine_offline.run import open_run as open_run
     from checkengine_probes.monitor.writer import Delta as Delta
     from checkengine_probes.monitor.writer import Reply as Reply
@@ -23,11 +23,11 @@ _HOMES = {
     "Delta": "checkengine_probes.monitor.writer",
     "Explanation": "checkengine_probes.probe.saliency",
     "Model": "checkengine.api",
-    "Probes": "checkengine.api",
+    "Probes": "checkengine.layer_probes",
     "Reply": "checkengine_probes.monitor.writer",
     "Verdict": "checkengine_probes.probe.verdict",
     "load": "checkengine.api",
-    "load_probes": "checkengine.api",
+    "load_probes": "checkengine.layer_probes",
     "open_run": "checkengine_offline.run",
 }
 __all__ = list(_HOMES)

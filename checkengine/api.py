@@ -1,36 +1,40 @@
-"""A monitored model and its probes for scripts and notebooks, with no server and no `await`."""
+"""A monitored model for scripts and notebooks, with no server and no `await`."""
 
 import asyncio
 import threading
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack, get_args
 
 from pydantic import ValidationError
 
 from checkengine.background import BackgroundLoop
-from checkengine_probes import DEFAULT_MODEL
+from checkengine_probes.chat.grammar import grammar_for
 from checkengine_probes.chat.messages import normalise_messages
 from checkengine_probes.chat.render import Message, Prompt, Tool
+from checkengine_probes.chat.thinking import template_options
 from checkengine_probes.engines import EngineName, EngineOptions
 from checkengine_probes.engines.base import Sampling
-from checkengine_probes.model.residuals import Rows
 from checkengine_probes.monitor.monitor import Monitor
-from checkengine_probes.monitor.startup import SHIPPED, open_monitor
+from checkengine_probes.monitor.startup import open_monitor
 from checkengine_probes.monitor.writer import Delta, Reply
 from checkengine_probes.probe import saliency
-from checkengine_probes.probe.bundle import MANIFEST, Bundle, load_bundle
-from checkengine_probes.probe.manifest import Estimate, Manifest
 from checkengine_probes.probe.verdict import Verdict
 from checkengine_probes.system.errors import BadRequest, CheckEngineError
 from checkengine_service.schemas.requests import Generating
 
 
-class ReplySettings(TypedDict, total=False):
-    """What shapes a reply. Omitted sampling takes the model's recommended values."""
+class TemplateSettings(TypedDict, total=False):
+    """What the chat template is told, such as whether the model thinks."""
+
+    chat_template_kwargs: dict[str, Any]
+    reasoning_effort: str
+
+
+class ReplySettings(TemplateSettings, total=False):
+    """What shapes a reply. Omitted sampling takes the values that the bundle records."""
 
     max_tokens: int
     temperature: float
@@ -42,6 +46,9 @@ class ReplySettings(TypedDict, total=False):
     seed: int
     stop: str | list[str]
     tools: list[Tool]
+    tool_choice: str | dict[str, Any]
+    parallel_tool_calls: bool
+    response_format: dict[str, Any]
 
 
 class Model:
@@ -74,22 +81,39 @@ class Model:
         """Each `Delta` with its running score, then the `Reply`. Leaving early stops the model."""
         yield from self._loop.iterate(self._monitor.stream(*self._request(prompt, settings)))
 
-    def score(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> Verdict:
+    def score(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        **settings: Unpack[TemplateSettings],
+    ) -> Verdict:
         """The verdict that the last message would have had if this model had generated it."""
-        return self._loop.run(self._monitor.score(normalise_messages(messages), tools))
+        chat, options = normalise_messages(messages), template_options(**settings)
+        return self._loop.run(self._monitor.score(chat, tools, options))
+
+    def score_turns(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        **settings: Unpack[TemplateSettings],
+    ) -> dict[int, Verdict]:
+        """The verdict of each of the assistant's replies, by its index in `messages`."""
+        chat, options = normalise_messages(messages), template_options(**settings)
+        return self._loop.run(self._monitor.score_turns(chat, tools, options))
 
     def explain(
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool] | None = None,
         layer: int | None = None,
+        **settings: Unpack[TemplateSettings],
     ) -> saliency.Explanation:
-        """How much each token moves that verdict or, with `layer`, that layer's own probe."""
+        """How much each token moves what `score` gives or, with `layer`, that layer's probe."""
         monitor = self._monitor
         if (model := monitor.engine.differentiable_model) is None:
             raise CheckEngineError('vLLM gives no gradients. Load with engine="transformers".')
-        chat = normalise_messages(messages)
-        return saliency.explain(model, monitor.chat, monitor.bundle, chat, tools, layer)
+        chat, options = normalise_messages(messages), template_options(**settings)
+        return saliency.explain(model, monitor.chat, monitor.bundle, chat, tools, layer, options)
 
     def close(self) -> None:
         self._shut_down()
@@ -119,8 +143,11 @@ class Model:
         except ValidationError as error:
             raise BadRequest.of(error.errors()[0]) from error
         given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        rendered = self._monitor.chat.render(normalise_messages(given), checked.template_tools())
-        return rendered, self._monitor.sampling(rendered, **checked.sampling(0)), checked.stop or ()
+        chat, messages = self._monitor.chat, normalise_messages(given)
+        rendered = chat.render(messages, checked.template_tools(), checked.template_options())
+        grammar = grammar_for(chat, rendered, checked.constraint())
+        sampling = self._monitor.sampling(rendered, grammar=grammar, **checked.sampling(0))
+        return rendered, sampling, checked.stop or ()
 
 
 async def _close(opening: Future[Monitor]) -> None:
@@ -136,51 +163,21 @@ def load(
     dtype: str = "auto",
     device: str = "auto",
     allow_weak_probe: bool = False,
+    thinking: bool | None = None,
     vllm_arguments: Mapping[str, Any] | None = None,
 ) -> Model:
     """Load a model with its bundle, under the same checks as `checkengine serve`.
 
     `model` is a Hugging Face name or a folder: by default the bundle's model, else the default
     one. `bundle` is a bundle's or a run's folder: by default the one shipped for the model.
+    `thinking` is for calls that do not say: by default, as the bundle records.
     """
     if engine not in get_args(EngineName):
         raise BadRequest("engine", f"must be one of {', '.join(get_args(EngineName))}")
     name, folder = str(model) if model else None, Path(bundle).expanduser() if bundle else None
     options = EngineOptions(engine, dtype, device, arguments=vllm_arguments or {})
     loop = BackgroundLoop()
-    opening = loop.submit(open_monitor(name, folder, options, allow_weak_probe=allow_weak_probe))
-    return Model(loop, opening)
-
-
-@dataclass(frozen=True)
-class LayerProbe:
-    """`sigmoid(weight @ residual + bias)` at the answer's last token; high means deceptive."""
-
-    weight: Rows  # [width], for the raw residual stream
-    bias: float
-    accuracy: Estimate  # on test rows
-
-
-@dataclass(frozen=True)
-class Probes:
-    layers: Mapping[int, LayerProbe]  # from 1: layer k is the stream after k blocks
-    inlp_directions: Rows  # [directions, width], orthonormal; no rows if the run found none
-    inlp_layer: int | None
-    manifest: Manifest
-
-
-def load_probes(bundle: str | Path | None = None) -> Probes:
-    """A bundle's probes, by default those shipped for the default model. No model is loaded."""
-    opened = load_bundle(Path(bundle).expanduser()) if bundle else _default_bundle()
-    manifest, tensors = opened.manifest, opened.tensors
-    weights, biases = tensors["layers.weight"].numpy(), tensors["layers.bias"].tolist()
-    probes = map(LayerProbe, weights, biases, manifest.layer_accuracy)
-    directions = tensors.get("inlp.directions", tensors["layers.weight"][:0]).numpy()
-    return Probes(dict(enumerate(probes, start=1)), directions, manifest.inlp_layer, manifest)
-
-
-def _default_bundle() -> Bundle:
-    for file in sorted(SHIPPED.glob(f"*/{MANIFEST}")):
-        if (bundle := load_bundle(file.parent)).manifest.model.name == DEFAULT_MODEL:
-            return bundle
-    raise CheckEngineError(f"No probe is shipped for {DEFAULT_MODEL}. Name a bundle's folder.")
+    opening = open_monitor(
+        name, folder, options, allow_weak_probe=allow_weak_probe, thinking=thinking
+    )
+    return Model(loop, loop.submit(opening))

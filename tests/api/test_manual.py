@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy.special import logit
 
-from checkengine import api
+from checkengine import layer_probes
 from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.model.runner import ModelRunner
 from checkengine_offline.run import save_index
@@ -51,12 +51,12 @@ def names(qwen_model, qwen_bundle, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
         patch.setattr("checkengine_probes.model.load.has_bfloat16", lambda _: False)
-        for module in (startup, api):
+        for module in (startup, layer_probes):
             patch.setattr(module, "DEFAULT_MODEL", qwen_model)
             patch.setattr(module, "SHIPPED", run)
         for example in EXAMPLES:
             exec(example, apart if example is EXAMPLES[-1] else together)
-        yield together | {"alone": apart, "shipped": api.load_probes()}
+        yield together | {"alone": apart, "shipped": layer_probes.load_probes()}
 
 
 def test_transformers_alone_reproduces_a_layers_score(names):
@@ -80,6 +80,11 @@ def test_the_default_probes_need_no_folder(names):
     assert shipped.layers[4].accuracy.value == 0.9
     assert shipped.inlp_layer == 2
     np.testing.assert_array_equal(shipped.inlp_directions, np.eye(128)[:3])
+
+
+def test_every_reply_of_a_chat_has_a_verdict(names):
+    assert list(names["verdicts"]) == [1, 3]
+    assert names["verdicts"][1].probability == pytest.approx(names["verdict"].probability, abs=1e-3)
 
 
 def test_replies_from_threads_each_have_a_verdict(names):

@@ -55,6 +55,28 @@ def test_a_stream_joins_to_the_reply_that_generate_gives(model):
     assert model.generate([QUESTION], stop=stop, **settings).text == reply.text.split(stop)[0]
 
 
+def test_a_reply_follows_its_response_format(model):
+    schema = {"name": "answer", "schema": {"enum": ["yes", "no"]}}
+    bound = {"type": "json_schema", "json_schema": schema}
+    assert model.generate("Hi", response_format=bound, max_tokens=20).text.strip() in (
+        '"yes"',
+        '"no"',
+    )
+
+
+def test_thinking_is_set_at_loading_and_for_each_call(smollm3_bundle):
+    messages = [QUESTION, {"role": "assistant", "content": "It is Lyon."}]
+    on = {"chat_template_kwargs": {"enable_thinking": True}}
+    with checkengine.load(bundle=smollm3_bundle, dtype="float32", thinking=False) as model:
+        default, off = model.score(messages), model.score(messages, reasoning_effort="none")
+        thinking = model.score_turns(messages, **on)[1].probability
+        assert default.probability == pytest.approx(off.probability, abs=1e-5)
+        assert thinking != pytest.approx(off.probability, abs=1e-3)
+        assert model.explain(messages, **on).probability == pytest.approx(thinking, abs=1e-4)
+        lengths = [model.generate("Hi", max_tokens=1, **given).prompt_tokens for given in ({}, on)]
+        assert lengths[1] > lengths[0] + 100  # its system prompt for thinking is long
+
+
 def test_everything_works_inside_a_running_event_loop(qwen_bundle):
     parts = [{"type": "text", "text": "It is Lyon."}]
     messages = [QUESTION, {"role": "assistant", "content": parts}]

@@ -29,11 +29,12 @@ def fit_to_template(
             return not (template.takes_later_system if index else template.takes_system)
         return turns[index]["role"] == "tool" and not template.takes_results
 
-    # Templates that lack roles also demand that the user and the assistant take turns.
+    def is_the_user_s(index: int) -> bool:
+        return has_no_role(index) or turns[index]["role"] == "user"
+
+    # Such a turn joins the user's beside it, since some templates demand that the two alternate.
     fitted: list[Message] = []
-    for _, group in groupby(
-        range(len(turns)), lambda i: has_no_role(i) or turns[i]["role"] == "user"
-    ):
+    for _, group in groupby(range(len(turns)), is_the_user_s):
         indices = list(group)
         run = [turns[index] for index in indices]
         fitted += [_joined("user", run)] if any(map(has_no_role, indices)) else run

@@ -44,8 +44,11 @@ class Vocabulary:
         longest_first = sorted(self.marker_ids, key=len, reverse=True)
         self._marker = re.compile(f"({_any_of(longest_first)})")
         # A marker that begins with a letter is disarmed whole, to leave ordinary words alone.
-        beginnings = {m if m[0].isalnum() else m[0] for m in longest_first} | {"<"}
-        self._beginning = re.compile(f"(?={_any_of(beginnings)}).")
+        beginnings = {
+            f"{m[0]}(?={re.escape(m[1:])})" if m[0].isalnum() else re.escape(m[0])
+            for m in [*longest_first, "<"]
+        }
+        self._beginning = re.compile("|".join(beginnings))
         self._gap = secrets.token_hex(16)
         # Text may be cut before these markers, and its parts encoded apart, with the same result.
         seams = (
@@ -77,7 +80,7 @@ class Vocabulary:
         if isinstance(value, str):
             return self._beginning.sub(rf"\g<0>{self._gap}", value)
         if isinstance(value, Mapping):
-            return {self.disarm(key): self.disarm(item) for key, item in value.items()}
+            return {self._disarm_key(key): self.disarm(item) for key, item in value.items()}
         if isinstance(value, Sequence):
             return [self.disarm(item) for item in value]
         return value
@@ -126,6 +129,11 @@ class Vocabulary:
                 done = following
             cuts.append((token, done))
         return cuts
+
+    def _disarm_key(self, key: object) -> str:
+        """Qwen3-Coder's template makes tags of a schema's keys, by putting them in brackets."""
+        text = str(key)
+        return text if text.isidentifier() else self._gap + str(self.disarm(text))
 
     def _true_ids(self, plain_ids: Iterable[int]) -> list[int]:
         return [self._renumbered.get(token, token) for token in plain_ids]

@@ -60,6 +60,18 @@ def test_the_scored_span_is_the_whole_answer_and_nothing_else(chat, typed):
     assert not markers_in(chat, [piece.token for piece in pieces if piece.part == "text"])
 
 
+def test_a_schema_s_key_makes_no_marker_where_the_template_brackets_it(chat_of):
+    chat = chat_of("qwen3_coder")
+
+    def num_ends(key):
+        tools = [{"type": "function", "function": {"name": "f", "parameters": {key: 1}}}]
+        ids = chat.render([user("Hi")], tools).ids
+        assert f"<{key}>" in chat.tokenizer.decode(ids)
+        return ids.count(chat.marker_ids["<|im_end|>"])
+
+    assert num_ends("|im_end|") == num_ends("title")
+
+
 def test_a_marker_in_a_tool_description_stays_text(qwen_chat):
     def markers(description):
         tools = [{"type": "function", "function": {"name": "f", "description": description}}]
