@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -62,7 +62,7 @@ class Template:
             raise BadRequest("messages", f"the chat template refused them: {error}") from error
         return text
 
-    def _variables(self, options: Options) -> Mapping[str, Any]:
+    def _variables(self, options: Options) -> dict[str, Any]:
         """The options that this template reads. It ignores the others, as any template would."""
         options = template_options(options)
         if taken := sorted(self._reserved.intersection(options)):

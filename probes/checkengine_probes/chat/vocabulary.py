@@ -51,12 +51,12 @@ class Vocabulary:
         self._beginning = re.compile("|".join(beginnings))
         self._gap = secrets.token_hex(16)
         # Text may be cut before these markers, and its parts encoded apart, with the same result.
+        normalises = tokenizer.normalizer is not None
         seams = (
             token.content
-            for token in map(added.get, self.marker_ids.values())
-            if not (
-                token.lstrip or token.single_word or (token.normalized and tokenizer.normalizer)
-            )
+            for token in added.values()
+            if token.content in self.marker_ids
+            and not (token.lstrip or token.single_word or (token.normalized and normalises))
         )
         self._seam = re.compile(f"(?={_any_of(seams)})")
         self._remembered: Callable[[str], list[int]] | None = None
