@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from functools import cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, Self
 
 from tokenizers import Tokenizer
@@ -120,15 +120,12 @@ class Vocabulary:
     def cut(self, text: str) -> list[tuple[int, int]]:
         """The id of each token of plain text, and how many characters are complete after it."""
         [encoding] = self._plain.encode_batch([_checked(text)], add_special_tokens=False)
-        offsets = [*encoding.offsets, (len(text), len(text))]
-        cuts, done = [], 0
-        for token, (_, end), (following, _) in zip(
-            self._true_ids(encoding.ids), offsets, offsets[1:], strict=False
-        ):
+        ends, done = [], 0
+        for (_, end), (following, _) in pairwise([*encoding.offsets, (len(text), len(text))]):
             if end <= following:  # else it shares a character with the next token
                 done = following
-            cuts.append((token, done))
-        return cuts
+            ends.append(done)
+        return list(zip(self._true_ids(encoding.ids), ends, strict=True))
 
     def _disarm_key(self, key: object) -> str:
         """Qwen3-Coder's template makes tags of a schema's keys, by putting them in brackets."""
