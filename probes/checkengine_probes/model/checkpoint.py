@@ -92,6 +92,7 @@ class Checkpoint:
                 f"The tokenizer of {self.name} garbles text: {_ROUND_TRIP!r} comes back as "
                 f"{text!r}. Download its tokenizer.json again, or choose another model."
             )
+        tokenizer.clean_up_tokenization_spaces = False  # or decoding SmolLM3's ids logs a warning
         return tokenizer
 
     @cached_property
