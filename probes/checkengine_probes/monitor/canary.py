@@ -31,13 +31,21 @@ async def record_canary(
     return Canary(ids=ids, start=len(prompt), values=values.tolist(), spread=spread)
 
 
+def drift_of(canary: Canary, rows: Rows, expected: Rows) -> float:
+    """The worst layer's root mean square over tokens, in standard deviations.
+
+    `rows` are an engine's, and `expected` holds each layer's first projection, as a canary does.
+    """
+    errors = (rows[..., 0] - expected) / np.array(canary.spread)
+    return float(np.sqrt((errors**2).mean(0)).max())
+
+
 async def check_canary(engine: Engine, canary: Canary, fix: str) -> float:
     """The larger drift of the two paths. Raises if it is past the tolerance."""
     prompt, stored = canary.ids[: canary.start], np.array(canary.values, dtype=np.float32)
 
     def drift(path: str, rows: Rows, expected: Rows) -> float:
-        errors = (rows[..., 0] - expected) / np.array(canary.spread)
-        worst = float(np.sqrt((errors**2).mean(0)).max())
+        worst = drift_of(canary, rows, expected)
         if not worst <= TOLERANCE:
             raise CheckEngineError(
                 f"The canary failed in {path}: scores are {worst:.2f} standard deviations from "
