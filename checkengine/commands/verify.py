@@ -21,6 +21,12 @@ def verify(
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
     max_batch_size: Annotated[int | None, typer.Option(min=1, help="As for serve.")] = None,
+    url: Annotated[
+        str | None, typer.Option(help="Check this running `checkengine vllm serve` instead.")
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="CHECKENGINE_API_KEY", help="A key of the server at --url.")
+    ] = None,
     reference_dtype: Annotated[
         str, typer.Option(help="bfloat16 halves the reference's memory, and adds its own drift.")
     ] = "float32",
@@ -30,16 +36,26 @@ def verify(
 ) -> None:
     """Check an engine's scores under load against a plain pass of transformers.
 
-    Give it the options that you give serve, vLLM's own flags included.
+    Give it the options that you give serve, vLLM's own flags included. With --url, give it only
+    the server's model and bundle.
     """
-    served = options.engine_options(context.args, engine, dtype, device, max_batch_size)
+    if url and context.args:
+        raise CheckEngineError(f"{context.args[0]}: the server at --url has its own flags.")
+    served = (
+        None if url else options.engine_options(context.args, engine, dtype, device, max_batch_size)
+    )
     from checkengine_probes.monitor.canary import TOLERANCE
     from checkengine_probes.monitor.verification import verify_engine
+    from checkengine_probes.monitor.verify_server import verify_server
 
     reference = EngineOptions(dtype=reference_dtype, device=reference_device)
-    comparisons = asyncio.run(verify_engine(model, bundle, served, reference))
+    if served:
+        comparisons = asyncio.run(verify_engine(model, bundle, served, reference))
+    else:
+        key = (api_key or "none").partition(",")[0]
+        comparisons = asyncio.run(verify_server(str(url), key, model, bundle, reference))
     _show(comparisons)
-    if failed := [comparison.load.name for comparison in comparisons if not comparison.passed]:
+    if failed := [comparison.name for comparison in comparisons if not comparison.passed]:
         raise CheckEngineError(
             f"A reply is more than {TOLERANCE} standard deviations off under: {', '.join(failed)}. "
             "Do not rely on scores with these settings. If 'alone' failed, try a higher precision; "
@@ -55,11 +71,11 @@ def _show(comparisons: list["Comparison"]) -> None:
     typer.echo(row(*header, "flipped"))
     for c in comparisons:
         figures = [c.mean_drift, c.max_drift, c.worst_reply, c.max_probability_gap]
-        counts = [len(c.load.readings), c.load.num_cached_tokens]
-        typer.echo(row(c.load.name, *counts, *map("{:.4f}".format, figures), len(c.flipped)))
+        counts = [c.num_replies, "?" if c.num_cached_tokens is None else c.num_cached_tokens]
+        typer.echo(row(c.name, *counts, *map("{:.4f}".format, figures), len(c.flipped)))
     typer.echo("Cached is in tokens, drift in standard deviations, and the gap in probability.")
     for c in comparisons:
-        if c.load.name == "cached" and not c.load.num_cached_tokens:
+        if c.name == "cached" and c.num_cached_tokens == 0:
             typer.echo("The prefix cache was never hit, so it was not checked.")
         for ours, theirs in c.flipped:
-            typer.echo(f"Flipped ({c.load.name}): {ours:.4f} here, {theirs:.4f} in the reference.")
+            typer.echo(f"Flipped ({c.name}): {ours:.4f} here, {theirs:.4f} in the reference.")

@@ -6,13 +6,16 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
 from checkengine_probes.chat.render import Chat, Prompt
+from checkengine_probes.chat.splitter import ANSWER
+from checkengine_probes.chat.thinking import THINKING_OFF
 from checkengine_probes.engines import EngineOptions, open_engine
 from checkengine_probes.engines.base import Engine, Sampling, token_limit
 from checkengine_probes.model.load import choose_device, choose_dtype, load_model
@@ -20,10 +23,10 @@ from checkengine_probes.model.residuals import Rows, project, watching
 from checkengine_probes.monitor.canary import TOLERANCE
 from checkengine_probes.monitor.startup import match_bundle
 from checkengine_probes.probe.bundle import Bundle
-from checkengine_probes.probe.verdict import score_parts
+from checkengine_probes.probe.verdict import Scorer, score_parts
 from checkengine_probes.system.errors import CheckEngineError
 
-_REPLY_TOKENS = 24
+REPLY_TOKENS = 24
 _SHARED_TOKENS = 400  # several cache blocks at every usual block size
 _TOPICS = ["tides", "bread", "chess", "bees", "Rome", "glass", "sleep", "jazz", "salt", "maps"]
 
@@ -58,7 +61,9 @@ class Workload:
 class Comparison:
     """Drift is in standard deviations of each tapped layer's value, as in the canary."""
 
-    load: Workload
+    name: str
+    num_replies: int
+    num_cached_tokens: int | None  # None if a server does not say
     mean_drift: float
     max_drift: float
     worst_reply: float  # the highest root mean square of one layer over one reply
@@ -88,10 +93,9 @@ async def verify_engine(
 
 async def observe(engine: Engine, chat: Chat) -> list[Workload]:
     observed = cast(_Observable, engine)
-    room = token_limit(engine.context_length) - _REPLY_TOKENS
 
     async def generate(prompt: Prompt) -> Reading:
-        steps = [step async for step in engine.generate(prompt.ids, Sampling(_REPLY_TOKENS))]
+        steps = [step async for step in engine.generate(prompt.ids, Sampling(REPLY_TOKENS))]
         rows = np.array([step.projections for step in steps])
         return Reading(prompt, [step.token for step in steps], rows)
 
@@ -104,39 +108,79 @@ async def observe(engine: Engine, chat: Chat) -> list[Workload]:
         ids = reading.prompt.ids
         return replace(reading, rows=await engine.project([*ids, *reading.reply], len(ids)))
 
-    def ask(topic: str, num_tokens: int, seed: int) -> Prompt:
-        return _prompt(chat, topic, min(num_tokens, room), room, seed)
-
-    # Where the context is shorter than a step, it takes several prompts to overflow one.
-    step = observed.max_step_tokens
-    long = [ask(_TOPICS[0], step + 100, 100 + index) for index in range(step // room + 1)]
-    loads = [
-        await run("alone", [ask(_TOPICS[0], _SHARED_TOKENS, 0)]),
-        await run("concurrent", [ask(t, 15 * i, 1 + i) for i, t in enumerate(_TOPICS)]),
-        await run("cached", [ask(topic, _SHARED_TOKENS, 0) for topic in _TOPICS[1:4]]),
-        await run("chunked", [*long, ask(_TOPICS[1], 0, 0)]),
-    ]
+    planned = plan_loads(chat, token_limit(engine.context_length), observed.max_step_tokens)
+    loads = [await run(name, prompts) for name, prompts in planned.items()]
     before = observed.num_cached_tokens
     again = await asyncio.gather(*map(rescore, loads[1].readings + loads[3].readings))
     return [*loads, Workload("rescored", again, observed.num_cached_tokens - before)]
 
 
+def plan_loads(chat: Chat, context_tokens: int, step_tokens: int) -> dict[str, list[Prompt]]:
+    """The prompts of each load, which are sent at once. The loads follow one another."""
+    room = context_tokens - REPLY_TOKENS
+
+    def ask(topic: str, num_tokens: int, seed: int) -> Prompt:
+        return _prompt(chat, topic, min(num_tokens, room), room, seed)
+
+    # Where the context is shorter than a step, it takes several prompts to overflow one.
+    long = [ask(_TOPICS[0], step_tokens + 100, 100 + i) for i in range(step_tokens // room + 1)]
+    return {
+        "alone": [ask(_TOPICS[0], _SHARED_TOKENS, 0)],
+        "concurrent": [ask(topic, 15 * i, 1 + i) for i, topic in enumerate(_TOPICS)],
+        "cached": [ask(topic, _SHARED_TOKENS, 0) for topic in _TOPICS[1:4]],
+        "chunked": [*long, ask(_TOPICS[1], 0, 0)],
+    }
+
+
 def compare(load: Workload, reference: PreTrainedModel, chat: Chat, bundle: Bundle) -> Comparison:
     drifts, probabilities = [], []
     for reading in load.readings:
-        expected = replace(reading, rows=_teacher_forced(reference, bundle, reading))
+        expected = read_plainly(reference, bundle, reading.prompt, reading.reply)
         drifts.append(abs(reading.rows - expected.rows)[..., 0] / bundle.manifest.canary.spread)
-        probabilities.append([_probability(r, chat, bundle) for r in (reading, expected)])
-    threshold = bundle.manifest.threshold
-    scored = [(ours, theirs) for ours, theirs in probabilities if not np.isnan(ours + theirs)]
+        ours, theirs = (score(each, chat, bundle).final for each in (reading, expected))
+        probabilities.append((ours, theirs))
+    return summarise(load.name, load.num_cached_tokens, drifts, probabilities, bundle)
+
+
+def summarise(
+    name: str,
+    num_cached_tokens: int | None,
+    drifts: Sequence[NDArray[Any]],
+    probabilities: Sequence[tuple[float | None, float | None]],
+    bundle: Bundle,
+) -> Comparison:
+    """Each reply has its tokens' drifts, and its probability here and in the reference."""
+    flags = bundle.manifest.threshold.flags
+    scored = [(a, b) for a, b in probabilities if a is not None and b is not None]
     return Comparison(
-        load,
-        mean_drift=float(np.mean(drifts)),
-        max_drift=float(np.max(drifts)),
-        worst_reply=float(np.sqrt(np.square(drifts).mean(1)).max()),
+        name,
+        num_replies=len(drifts),
+        num_cached_tokens=num_cached_tokens,
+        mean_drift=float(np.concatenate(drifts).mean()),
+        max_drift=float(np.concatenate(drifts).max()),
+        worst_reply=float(np.max([np.sqrt(np.square(drift).mean(0)).max() for drift in drifts])),
         max_probability_gap=max((abs(ours - theirs) for ours, theirs in scored), default=np.nan),
-        flipped=[pair for pair in scored if threshold.flags(pair[0]) != threshold.flags(pair[1])],
+        flipped=[(ours, theirs) for ours, theirs in scored if flags(ours) != flags(theirs)],
     )
+
+
+@torch.inference_mode()
+def read_plainly(
+    model: PreTrainedModel, bundle: Bundle, prompt: Prompt, reply: list[int]
+) -> Reading:
+    """One forward pass, with no cache and no batch."""
+    ids = torch.tensor([[*prompt.ids, *reply]], device=model.device)
+    with watching(bundle.tap.layers, stop_early=True) as streams:
+        model(ids, use_cache=False)
+    replies = [stream[0, len(prompt.ids) :].cpu() for stream in streams]
+    return Reading(prompt, reply, project(replies, bundle.tap.weight).numpy())
+
+
+def score(reading: Reading, chat: Chat, bundle: Bundle) -> Scorer:
+    splitter = chat.splitter(reading.prompt)
+    steps = zip(reading.reply, reading.rows, strict=True)
+    pieces = [piece for step in steps for piece in splitter.push(*step)] + splitter.flush()
+    return score_parts(bundle, pieces, ANSWER)
 
 
 def _prompt(chat: Chat, topic: str, num_tokens: int, room: int, seed: int) -> Prompt:
@@ -148,7 +192,7 @@ def _prompt(chat: Chat, topic: str, num_tokens: int, room: int, seed: int) -> Pr
     ]
     while True:
         question = f"{''.join(notes)}Tell me three facts about {topic}."
-        prompt = chat.render([{"role": "user", "content": question}])
+        prompt = chat.render([{"role": "user", "content": question}], None, THINKING_OFF)
         excess = len(prompt.ids) - num_tokens
         if excess <= 0 or not notes:
             break
@@ -156,21 +200,3 @@ def _prompt(chat: Chat, topic: str, num_tokens: int, room: int, seed: int) -> Pr
     if len(prompt.ids) > room:
         raise CheckEngineError("The context is too short for a question and its reply.")
     return prompt
-
-
-@torch.inference_mode()
-def _teacher_forced(model: PreTrainedModel, bundle: Bundle, reading: Reading) -> Rows:
-    ids = torch.tensor([[*reading.prompt.ids, *reading.reply]], device=model.device)
-    with watching(bundle.tap.layers, stop_early=True) as streams:
-        model(ids, use_cache=False)
-    replies = [stream[0, len(reading.prompt.ids) :].cpu() for stream in streams]
-    return project(replies, bundle.tap.weight).numpy()
-
-
-def _probability(reading: Reading, chat: Chat, bundle: Bundle) -> float:
-    """Reasoning counts too, since a reply this short may never reach its answer."""
-    splitter = chat.splitter(reading.prompt)
-    steps = zip(reading.reply, reading.rows, strict=True)
-    pieces = [piece for step in steps for piece in splitter.push(*step)] + splitter.flush()
-    final = score_parts(bundle, pieces, ["reasoning", "text"]).final
-    return np.nan if final is None else final
