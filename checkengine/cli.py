@@ -11,9 +11,12 @@ from checkengine.commands.events import events
 from checkengine.commands.explain import explain
 from checkengine.commands.options import PASS_THROUGH
 from checkengine.commands.score import score
-from checkengine.commands.serve import CONTEXT, serve
+from checkengine.commands.serve import serve
+from checkengine.commands.service_options import CONTEXT
 from checkengine.commands.train import train
+from checkengine.commands.transfer import transfer
 from checkengine.commands.verify import verify
+from checkengine.commands.vllm import vllm
 from checkengine_probes.system.errors import CheckEngineError
 from checkengine_probes.system.files import NO_SPACE
 from checkengine_probes.system.interrupts import stop_on_signals
@@ -31,8 +34,10 @@ app.command(context_settings=PASS_THROUGH)(score)
 app.command()(explain)
 app.command(context_settings=PASS_THROUGH)(evaluate)
 app.command(context_settings=PASS_THROUGH)(calibrate)
+app.command(context_settings=PASS_THROUGH)(transfer)
 app.command(context_settings=PASS_THROUGH)(verify)
 app.add_typer(events, name="events")
+app.add_typer(vllm, name="vllm")
 
 
 def main() -> None:
