@@ -5,9 +5,9 @@ import pytest
 from typer.testing import CliRunner
 
 from checkengine.cli import app
-from checkengine_offline.audit.recalibrate import read_traffic
+from checkengine_offline.audit.traffic import read_traffic
 from checkengine_offline.data.transcripts import read_transcripts
-from checkengine_probes.monitor.generation import ToolCall
+from checkengine_probes.chat.formats.calls import ToolCall
 from checkengine_probes.system.errors import CheckEngineError
 from tests.support.replica import QUESTION
 

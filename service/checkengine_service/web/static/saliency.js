@@ -51,7 +51,7 @@ function view(tokens) {
       "details",
       {},
       el("summary", {}, "Strongest tokens"),
-      table("How far each token moves the probe's logit", ["Token", "Attribution", "In"], rows),
+      table("Each token's part in the score, in logits", ["Token", "Attribution", "In"], rows),
     ),
   ];
 }
