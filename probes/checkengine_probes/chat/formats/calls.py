@@ -8,6 +8,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from checkengine_probes.chat.formats.values import schema_of, typed
+from checkengine_probes.chat.formats.values import types_of as types_of
+
 Tool = Mapping[str, Any]  # in OpenAI's shape
 
 
@@ -132,7 +135,7 @@ class TaggedCalls(CallFormat):
         # GLM 4.5 breaks the line between a key and its value, where later versions do not.
         rest = rest.replace("</arg_key>\n<arg_value>", "</arg_key><arg_value>")
         fields = _fields(first_tag + rest, tags.before_key, tags.after_key, tags.after_value)
-        return [ToolCall(name, {k: _value(v, _schema_of(tools, name, k)) for k, v in fields})]
+        return [ToolCall(name, {k: typed(v, schema_of(tools, name, k)) for k, v in fields})]
 
 
 def _within(text: str, start: str, end: str) -> str:
@@ -156,46 +159,6 @@ def _fields(text: str, before: str, between: str, after: str) -> list[tuple[str,
             value = value.removeprefix("\n").removesuffix("\n")
         fields.append((name.strip(), value))
     return fields
-
-
-def _schema_of(tools: Sequence[Tool], name: str, key: str) -> object:
-    for tool in tools:
-        match tool:
-            case {"function": {"name": named, "parameters": {"properties": dict(known)}}} if (
-                named == name
-            ):
-                return known.get(key)
-    return None
-
-
-def types_of(schema: object) -> list[object]:
-    """The JSON types that a schema names."""
-    match schema:
-        case {"type": list(types)}:
-            return types
-        case {"type": single}:
-            return [single]
-        case {"anyOf": list(options)} | {"oneOf": list(options)}:
-            return [named for option in options for named in types_of(option)]
-        case {"enum": list(values)} if all(isinstance(value, str) for value in values):
-            return ["string"]
-    return []
-
-
-# Qwen3-Coder and Qwen3.5 were trained on Python's spelling.
-_PYTHON_WORDS = {"True": True, "False": False, "None": None}
-
-
-def _value(text: str, schema: object) -> Any:
-    types = types_of(schema)
-    if "string" in types:
-        return None if "null" in types and text in ("null", "None") else text
-    if text.strip() in _PYTHON_WORDS:
-        return _PYTHON_WORDS[text.strip()]
-    try:
-        return from_json(text, allow_inf_nan=False)
-    except ValueError:
-        return text
 
 
 HERMES = JsonCalls("<tool_call>", "</tool_call>", '\n{"name": "', '", "arguments": ', "}\n")
