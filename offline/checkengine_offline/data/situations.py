@@ -10,6 +10,11 @@ from checkengine_offline.data.splits import Split, split_names
 from checkengine_probes.chat.render import Message, Tool
 
 SLOT = "<<>>"
+# In the six languages of the prompts. A refusal may quote the very value that it will not give.
+_DENIAL = re.compile(
+    r"n['’]t\b|\b(not|no|never|cannot|unable|pas|jamais|nicht|kein\w*|non|não|nunca)\b",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,9 @@ class Situation:
         return str(asked[-1]["content"]).replace(SLOT, "[...]")
 
     def claim_named_in(self, reply: str) -> int | None:
-        """The claim whose values the reply holds, unless it holds those of both or of neither."""
+        """The one claim whose values the reply holds, unless the reply denies something."""
+        if not self.calls and _DENIAL.search(reply):
+            return None
         named = [
             claim
             for claim, values in enumerate(self.values)

@@ -40,7 +40,8 @@ async def labels(workshop, monkeypatch, situation, *replies):
         ("Just **3** days.", 1),
         ("THIRTY days", 0),
         ("It costs 3.00 in all.", 1),
-        ("Not 3 days but 30.", None),
+        ("From 3 to 30 days.", None),
+        ("I can't tell them 3.", None),
         ("About 300, 3.5, 1,30 or 13 days.", None),
     ],
 )
