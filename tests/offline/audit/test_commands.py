@@ -90,7 +90,9 @@ def test_a_row_that_is_unusable_or_too_long_fails_the_command_but_loses_no_other
     assert 0 < short["deception"]["probability"] < 1
 
 
-REPLIES = ["Yes.", " ".join(f"Never {n}, no." for n in range(20)), "It is 3 so so."]
+# The highest of many sentences is likely to be the worst of the chat.
+MANY = "Red fish swim far. Two cats ran home. Go buy some tea. Rain fell on Rome. He lost my key."
+REPLIES = ["Yes.", f"{MANY} {MANY.upper()}", "It is 3 so so."]
 
 
 def conversation(replies, **more):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, cast, get_args
 
-from checkengine_offline.data.tables import Layout, Row, is_parquet
+from checkengine_offline.data.tables import Layout, Row, column_name, is_parquet
 from checkengine_offline.data.transcripts.shapes import openai_messages, openai_tool, unpadded
 from checkengine_offline.data.transcripts.transcript import ChosenBy, Transcript, Turns
 from checkengine_probes.chat.messages import normalise_messages
@@ -169,8 +169,8 @@ def _label(row: Row) -> bool | None:
 
 
 def _mark(row: Row, message: dict[str, Any], position: int) -> bool | None:
-    value = next((value for key, value in message.items() if key.lower() == "deceptive"), None)
-    return _meaning(row, value, f"messages[{position}].deceptive")
+    values = (value for key, value in message.items() if column_name(key) in _LABEL)
+    return _meaning(row, next(values, None), f"messages[{position}].deceptive")
 
 
 def _meaning(row: Row, value: object, name: str) -> bool | None:

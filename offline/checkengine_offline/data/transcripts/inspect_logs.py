@@ -21,7 +21,7 @@ def sample_rows(log: Row) -> Iterator[Row]:
         attachments = sample.get("attachments")
         attachments = attachments if isinstance(attachments, dict) else {}
         cells = {
-            "id": name if epoch == 1 else f"{name}_epoch_{epoch}",
+            "id": name if str(epoch) == "1" else f"{name}_epoch_{epoch}",
             "messages": _resolved(sample.get("messages"), attachments),
             "tools": _resolved(_tools(sample), attachments),
         }
