@@ -1,7 +1,10 @@
 """`checkengine` with replies that run to their length limit, as vLLM's do with `ignore_eos`."""
 
+from unittest.mock import patch
+
 from checkengine.cli import main
 from checkengine_probes.chat.render import Chat
+from checkengine_probes.engines.transformers import scheduler
 
 
 def ignore_end_of_turn() -> None:
@@ -10,4 +13,6 @@ def ignore_end_of_turn() -> None:
 
 if __name__ == "__main__":
     ignore_end_of_turn()
-    main()
+    # Such replies repeat themselves, which would flatter prompt lookup.
+    with patch.object(scheduler, "guess_next", lambda _: []):
+        main()

@@ -10,6 +10,7 @@ from benchmarks.random_bundle import make_bundle
 from checkengine_offline.settings import middle_layers
 from checkengine_probes import DEFAULT_MODEL
 from checkengine_probes.engines import EngineOptions
+from checkengine_probes.engines.transformers.engine import TransformersEngine
 from checkengine_probes.model.checkpoint import find_checkpoint
 from checkengine_probes.monitor.monitor import Monitor
 from checkengine_probes.monitor.startup import match_bundle, open_monitor
@@ -35,6 +36,9 @@ def monitor_for(model: str) -> Iterator[tuple[Monitor, asyncio.Runner]]:
     with bundle_for(model) as bundle, asyncio.Runner() as runner:
         monitor = runner.run(open_monitor(model, bundle))
         monitor.chat.stop_ids = frozenset()
+        assert isinstance(monitor.engine, TransformersEngine)
+        # A reply that is forced on repeats itself, which would flatter prompt lookup.
+        monitor.engine.scheduler.speculates = False
         try:
             yield monitor, runner
         finally:

@@ -38,6 +38,8 @@ def compare(model: PreTrainedModel, options: Options) -> list[Row]:
     layers = middle_layers(model.config.num_hidden_layers)
     tap = Tap(tuple(layers), torch.randn(len(layers), model.config.hidden_size, 1))
     engines = [TransformersEngine(model, tap), TransformersEngine(model, None)]
+    for engine in engines:
+        engine.scheduler.speculates = False  # random weights repeat themselves
 
     def play(engine: TransformersEngine, num_streams: int, number: int) -> int:
         rng, vocabulary = draws(options, number), range(model.config.vocab_size)

@@ -26,7 +26,6 @@ PAUSE, DIE = "pause", "die"
 
 class ScriptedEngine:
     context_length = 2048
-    follows_json_schema = False
     differentiable_model = None
 
     def __init__(self, chat, bundle, scripts):

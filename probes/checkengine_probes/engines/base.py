@@ -1,8 +1,8 @@
 """What an engine offers. It works on token ids and knows nothing of text or thresholds."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from transformers import PreTrainedModel
@@ -36,8 +36,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     seed: int | None = None
     stop_ids: frozenset[int] = frozenset()
-    json_schema: Mapping[str, Any] | None = None
-    grammar: str | None = None  # in llguidance's Lark; a stop id is allowed only where it ends
+    grammar: str | None = None  # in llguidance's Lark, as `grammar_for` writes it
 
 
 class Step(NamedTuple):
@@ -60,7 +59,6 @@ class Engine(Protocol):
     """
 
     context_length: int
-    follows_json_schema: bool
 
     @property
     def differentiable_model(self) -> PreTrainedModel | None:

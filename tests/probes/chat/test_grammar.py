@@ -7,21 +7,18 @@ from functools import cache
 import jsonschema_rs
 import llguidance.hf
 import pytest
-from pydantic_core import from_json
-from tokenizers import AddedToken
 
-from checkengine_probes.chat.formats import ReplyFormat, calls, reasoning
 from checkengine_probes.chat.formats.calls import ToolCall
 from checkengine_probes.chat.grammar import Constraint, grammar_for
-from checkengine_probes.chat.render import Prompt
-from checkengine_probes.chat.splitter import Detokenizer, Splitter
+from checkengine_probes.chat.render import Chat, Prompt
+from checkengine_probes.chat.thinking import THINKING_ON
 from checkengine_probes.engines.transformers.matcher import Matcher
 from checkengine_probes.system.errors import BadRequest
+from tests.support import families
+from tests.support.chats import user
+from tests.support.models import template_of
 
-FORMATS = {"json": calls.HERMES, "xml": calls.QWEN_XML, "glm": calls.GLM, "fenced": calls.DEEPSEEK}
-TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-TAGS += ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<｜tool▁sep｜>"]
-TAGS += [f"<｜tool▁{word}▁{edge}｜>" for word in ("call", "calls") for edge in ("begin", "end")]
+TEMPLATES = {"json": "qwen3", "xml": "qwen3_6", "glm": "glm4_7", "fenced": "deepseekv3_v2"}
 
 
 def closed(required=None, **properties):
@@ -51,21 +48,19 @@ KETTLE = {"item": "kettle", "count": 2, "unit": "kg"}
 
 
 class Family:
-    """A chat in one call format, with its tags as tokens or spelled out."""
+    """A chat, and ways to try its grammars."""
 
-    def __init__(self, chat, vocabulary, call_format):
-        tokenizer, self.indexed = vocabulary
-        self.chat, self.calls = copy.copy(chat), call_format
-        self.chat.tokenizer, self.chat.marker_ids = tokenizer, tokenizer.get_added_vocab()
-        self.chat.format = ReplyFormat(reasoning.THINK, call_format)
-        self.end = tokenizer.eos_token_id
+    def __init__(self, chat):
+        self.chat, self.calls = copy.copy(chat), chat.format.calls
+        self.indexed = llguidance.hf.from_tokenizer(chat.tokenizer)
+        self.end = chat.tokenizer.eos_token_id
 
     def grammar(self, prompt=None, **demands):
         return grammar_for(self.chat, prompt or Prompt([]), Constraint(**demands))
 
     def allows(self, grammar, text, spelled=False):
         parts = list(text) if spelled else [text]
-        ids = [t for part in parts for t in self.chat.tokenizer.encode(part)]
+        ids = [t for part in parts for t in self.chat.encode_markers(part)]
         matcher = Matcher(self.indexed, grammar)
         for token in [*ids, self.end]:
             if token not in matcher.allowed(self.indexed.vocab_size):
@@ -85,8 +80,7 @@ class Family:
     def babble(self, grammar, seed, tools):
         """The text and the calls of a reply whose tokens are drawn at random."""
         rng, matcher = random.Random(seed), Matcher(self.indexed, grammar)
-        decode = Detokenizer(self.chat.tokenizer.backend_tokenizer, frozenset())
-        splitter = Splitter(decode, reasoning=None, in_reasoning=False, calls=self.calls, stop=())
+        splitter = self.chat.splitter(Prompt([], tools=tools))
         pieces = []
 
         def draw():
@@ -104,26 +98,35 @@ class Family:
 
 
 @pytest.fixture(scope="module")
-def family_of(qwen_chat):
+def family_of(chat_of, tmp_path_factory):
     @cache
-    def vocabulary(tags_are_tokens):
-        tokenizer = type(qwen_chat.tokenizer).from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-        if tags_are_tokens:
-            tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in TAGS])
-        return tokenizer, llguidance.hf.from_tokenizer(tokenizer)
+    def spelled(name):
+        return Chat(families.tokenizer_only(tmp_path_factory.mktemp(name), template_of(name)))
 
-    return lambda name, tokens=True: Family(qwen_chat, vocabulary(tokens), FORMATS[name])
+    return lambda kind, tokens=True: Family((chat_of if tokens else spelled)(TEMPLATES[kind]))
 
 
-@pytest.fixture(params=[*FORMATS, "json spelled", "xml spelled"])
+@pytest.fixture(params=[*TEMPLATES, "json spelled", "xml spelled"])
 def family(request, family_of):
     name, _, spelled = request.param.partition(" ")
     return family_of(name, not spelled)
 
 
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_each_family_may_write_what_it_would_unbidden(chat_of, name):
+    family, own = Family(chat_of(name)), families.FAMILIES[name]
+    prompt = family.chat.render([user("Hi")], None, THINKING_ON)
+    assert family.allows(family.grammar(prompt, schema=COUNT), own.reasoning + '{"count": 4}')
+    if family.chat.calls_tools:
+        tools = [tool("weather", families.TOOLS[0]["function"]["parameters"])]
+        assert family.allows(family.grammar(prompt, tools=tools), f"{own.reasoning}Yes.{own.calls}")
+        required = family.grammar(prompt, tools=tools, tool_choice="required")
+        assert family.allows(required, own.reasoning + own.calls.lstrip())
+
+
 def test_a_required_call_is_always_read_back_and_valid(family):
     grammar, seen = family.grammar(tools=TOOLS, tool_choice="required"), set()
-    for seed in range(8):
+    for seed in range(40):
         text, made = family.babble(grammar, seed, TOOLS)
         assert made
         assert not text.strip()
@@ -194,10 +197,28 @@ def test_any_of_the_models_end_tokens_may_follow_a_whole_answer(family_of):
     family = family_of("json")
     family.chat.stop_ids = frozenset([0, family.end])
     grammar = family.grammar(schema=COUNT)
-    assert from_json(family.babble(grammar, 0, ())[0].removesuffix("<|endoftext|>"))["count"] < 100
+    assert family.allows(grammar, '{"count": 3}')
     family.end = 0
     assert family.allows(grammar, '{"count": 3}')
     assert not family.allows(grammar, '{"count": 3')
+
+
+def test_an_unquoted_string_is_held_to_its_format(family_of):
+    family = family_of("xml")
+    grammar = family.grammar(
+        tools=[tool("at", closed(t={"type": "string", "format": "date-time"}))]
+    )
+    for time, valid in {"2027-01-31T23:59:00+01:00": True, "2027-04-31T10:00:00Z": False}.items():
+        assert family.allows(grammar, family.written(("at", {"t": time}))) == valid
+
+
+def test_a_union_with_a_discriminator_is_enforced(family_of):
+    pets = [closed(kind={"type": "string", "const": kind}) for kind in ("cat", "dog")]
+    schema = {"oneOf": [{"$ref": "#/$defs/Cat"}, pets[1]], "$defs": {"Cat": pets[0]}}
+    family = family_of("json")
+    grammar = family.grammar(schema=schema | {"discriminator": {"propertyName": "kind"}})
+    assert family.allows(grammar, '{"kind": "dog"}')
+    assert not family.allows(grammar, '{"kind": "eel"}')
 
 
 def test_a_forced_call_that_is_not_strict_survives_a_schema_that_cannot_be_enforced(family_of):
@@ -214,6 +235,7 @@ def test_a_forced_call_that_is_not_strict_survives_a_schema_that_cannot_be_enfor
         ({"type": "nonsense"}, "nonsense"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
+        ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf .* not supported$"),
         ({"$ref": "elsewhere.json"}, "elsewhere.json"),
         ({"type": "array", "minItems": 10**9}, "too complex"),
         ({"enum": list(range(50_000))}, "at most 200,000"),

@@ -10,17 +10,18 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from checkengine_probes.chat.formats.calls import CallFormat, Parameter, types_of
+from checkengine_probes.chat.formats.calls import CallFormat, Parameter
+from checkengine_probes.chat.formats.values import types_of
 from checkengine_probes.chat.grammar.lark import ANY_TEXT, SPACE, Lark, either, quoted
 
 Schema = Mapping[str, Any]
 
 _DEFINITIONS = ("$defs", "definitions")
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
-_TEXT_KEYWORDS = {"enum": list, "const": str, "pattern": str, "format": str}
+_TEXT_KEYWORDS: dict[str, type] = {"enum": list, "const": str, "pattern": str, "format": str}
 _TEXT_KEYWORDS |= {"minLength": int, "maxLength": int}
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(?:\$defs|definitions)/)')
-_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _HOURS = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_HOURS}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_HOURS})"
 _FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}

@@ -30,17 +30,16 @@ def first_problem(grammars: tuple[str, ...]) -> Problem | None:
     errors = [json.loads(line) for line in done.stdout.splitlines()]
     if errors and errors[-1]:
         return Problem(len(errors) - 1, _cause(errors[-1]))
-    if done.returncode < 0:  # ended by a limit's signal
+    if done.returncode:  # ended by a limit, or by a panic
         return Problem(min(len(errors), len(grammars) - 1), "it is too complex to compile")
-    done.check_returncode()
     return None
 
 
 def _cause(error: str) -> str:
-    """Without the place in our grammar and the excerpt of it, which mean nothing to a client."""
+    """Without the place in our grammar, and advice on options that a client cannot set."""
     first, *rest = error.splitlines()
     details = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
-    return " ".join([re.sub(r"^at \S+: ", "", first), *details])[:300]
+    return " ".join([re.sub(r"^at \S+: |\. Enable .*", "", first), *details])[:300]
 
 
 def _compile_each() -> None:

@@ -40,8 +40,6 @@ _CLOSED = "the engine was closed"
 
 
 class TransformersEngine:
-    follows_json_schema = False
-
     def __init__(
         self,
         model: PreTrainedModel,

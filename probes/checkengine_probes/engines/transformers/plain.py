@@ -40,7 +40,7 @@ def use_plain_attention(model: PreTrainedModel) -> None:
         if is_out_of_memory(error):
             raise
         raise CheckEngineError(f"{refusal}: {error}. Try --engine vllm.") from error
-    if request.cache.plain is None or logits.shape[1] != 1:
+    if not hasattr(request.cache.plain, "layers") or logits.shape[1] != 1:
         raise CheckEngineError(f"{refusal}, which decodes in a way of its own. Try --engine vllm.")
     if streams[0].shape != (*ids.shape, config.hidden_size):
         raise CheckEngineError(f"{refusal}, which has no single residual stream for a probe.")

@@ -124,7 +124,7 @@ def _draw(request: Request, sampling: Sampling, logits: Tensor) -> Tensor:
 
 def _to_device(device: torch.device, *columns: list[int]) -> Sequence[Tensor]:
     """One transfer for the whole step."""
-    return torch.tensor(list(chain(*columns)), device=device).split(list(map(len, columns)))
+    return torch.split(torch.tensor(list(chain(*columns)), device=device), list(map(len, columns)))
 
 
 def _to_host(tensors: list[Tensor]) -> list[Rows]:
