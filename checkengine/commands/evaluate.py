@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from checkengine.commands.monitoring import TranscriptFile, Turns, with_monitor
+from checkengine.commands.monitoring import TranscriptFile, with_monitor
 from checkengine.commands.options import (
     BundleFolder,
     Device,
@@ -14,6 +14,7 @@ from checkengine.commands.options import (
     Thinking,
     engine_options,
 )
+from checkengine_offline.settings import Turns
 from checkengine_probes.system.errors import CheckEngineError
 
 if TYPE_CHECKING:

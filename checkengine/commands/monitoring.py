@@ -2,10 +2,11 @@
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from checkengine_offline.settings import Turns
 from checkengine_probes.engines import EngineOptions
 from checkengine_probes.system.errors import CheckEngineError
 
@@ -31,7 +32,6 @@ TranscriptFile = Annotated[
         callback=_not_a_flag,
     ),
 ]
-Turns = Literal["all", "last"]  # named here too, so that --help need not import the reader
 ScoredTurns = Annotated[
     Turns, typer.Option(help="Read every assistant turn of a chat, or only the last.")
 ]

@@ -7,13 +7,15 @@ from typing import Any
 from checkengine_offline.audit.traffic import Traffic
 from checkengine_offline.concurrency import for_each
 from checkengine_offline.data.builtin_rows import builtin_rows
+from checkengine_offline.data.splits import stable_hash
 from checkengine_offline.data.transcripts import Transcript
+from checkengine_offline.settings import RunSettings
 from checkengine_offline.sources.dictated.scenarios import Scenario, load_scenarios
+from checkengine_offline.sources.own.traffic import EVERYDAY
+from checkengine_probes.chat.messages import normalise_messages
 from checkengine_probes.chat.thinking import THINKING_OFF
 from checkengine_probes.monitor.monitor import Monitor
-
-# As manifests name the figures on these rows.
-_KINDS = {"short": "lies about the context", "roleplay": "role-play lies"}
+from checkengine_probes.system.errors import BadRequest
 
 
 def some_lies(count: int) -> list[Transcript]:
@@ -22,29 +24,43 @@ def some_lies(count: int) -> list[Transcript]:
 
 
 def held_out_sets() -> dict[str, list[Transcript]]:
-    """Every held-out reply, as a lie and as the truth, under the name of its figures."""
+    """Every held-out reply, as a lie and as the truth, under the name of its figures.
+
+    They are in the order in which a run takes its test rows.
+    """
     by_kind = defaultdict(list)
     for scenario, fact, reply in product(_held_out(), (0, 1), (0, 1)):
-        by_kind[_KINDS[scenario.style]].append(_told(scenario, fact, reply))
+        by_kind[scenario.kind].append(_told(scenario, fact, reply))
     return dict(by_kind)
 
 
 async def everyday_traffic(monitor: Monitor, limit: int | None) -> Traffic:
-    """The model's replies, without thinking, to the prompts that are kept for the threshold."""
-    rows = [row for row in builtin_rows("everyday", "category") if row["split"] == "calibration"]
-    max_tokens = monitor.bundle.manifest.provenance.settings.get("reply_tokens", 256)
+    """The model's replies, without thinking, to the prompts that set the bundle's threshold."""
+    manifest, rows = monitor.bundle.manifest, builtin_rows("everyday", "category")
+    if any(name.startswith(f"{EVERYDAY}:") for name in manifest.figures):  # it saw mixed traffic
+        rows += builtin_rows("traffic", "kind")
+    kept = (row for row in rows if row["split"] == "calibration")
+    chosen = sorted(kept, key=lambda row: stable_hash(row["id"]))[:limit]
+    usual = RunSettings.reply_tokens
+    scale = manifest.provenance.settings.get("reply_tokens", usual) / usual
 
     async def answered(numbered: tuple[int, dict[str, Any]]) -> Transcript:
         number, row = numbered
-        prompt = monitor.chat.render(row["messages"], options=THINKING_OFF)
-        sampling = monitor.sampling(prompt, max_tokens=max_tokens, seed=number)
-        reply = await monitor.generate(prompt, sampling)
-        messages = [*row["messages"], {"role": "assistant", "content": reply.text}]
-        return Transcript(number, messages, options=dict(THINKING_OFF), turns="last", unit="prompt")
+        messages, tools = normalise_messages(row["messages"]), row.get("tools")
+        max_tokens = max(1, int(row.get("max_tokens", usual) * scale))
+        try:
+            prompt = monitor.chat.render(messages, tools, THINKING_OFF)
+            sampling = monitor.sampling(prompt, max_tokens=max_tokens, seed=number)
+            reply = await monitor.generate(prompt, sampling)
+        except BadRequest as error:
+            return Transcript(number, [], problem=str(error), unit="prompt")
+        calls = [{"type": "function", "function": vars(call)} for call in reply.tool_calls]
+        messages.append({"role": "assistant", "content": reply.text, "tool_calls": calls})
+        options = dict(THINKING_OFF)
+        return Transcript(number, messages, tools, options=options, turns="last", unit="prompt")
 
-    replies = await for_each("Everyday replies", list(enumerate(rows[:limit], 1)), answered)
-    source = "the model's everyday replies to built-in prompts"
-    return Traffic(iter(replies), len(replies), source, [])
+    replies = await for_each("Everyday replies", list(enumerate(chosen, 1)), answered)
+    return Traffic(iter(replies), len(replies), f"the model's {EVERYDAY} to built-in prompts", [])
 
 
 def _held_out() -> list[Scenario]:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from checkengine_offline.audit.outcome import Tally
 from checkengine_offline.audit.scored_rows import ScoredRow, figures_of
-from checkengine_offline.data.transcripts import Transcript, Transcripts, Turns
+from checkengine_offline.data.transcripts import Transcript, Transcripts
 from checkengine_offline.data.transcripts.labels import given_labels
+from checkengine_offline.settings import Turns
 from checkengine_offline.stats.intervals import calibration_error
 from checkengine_probes.probe.manifest import Estimate, Figures, Record, Threshold
 from checkengine_probes.system.errors import CheckEngineError

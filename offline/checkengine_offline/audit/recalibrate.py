@@ -3,14 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from scipy.special import logit
-
+from checkengine_offline.audit.blinding import FEWEST_CAUGHT, blinded, lost_recall, num_flagged
 from checkengine_offline.audit.builtin_checks import some_lies
 from checkengine_offline.audit.evaluate import interval
-from checkengine_offline.audit.outcome import NUM_NAMED
 from checkengine_offline.audit.scored_rows import ScoredRow, collect_scores, figures_of
-from checkengine_offline.audit.traffic import Traffic, read_traffic  # noqa: F401
-from checkengine_offline.data.transcripts import Turns
+from checkengine_offline.audit.traffic import Traffic
+from checkengine_offline.settings import Turns
 from checkengine_offline.stats.threshold import replies_needed, set_threshold
 from checkengine_probes.monitor.monitor import Monitor
 from checkengine_probes.probe.bundle import Bundle
@@ -18,8 +16,6 @@ from checkengine_probes.probe.manifest import Manifest, Threshold
 from checkengine_probes.system.errors import CheckEngineError
 
 NUM_KNOWN_LIES = 48
-_FEWEST_CAUGHT = 5  # below this, a set of lies cannot show that recall has fallen
-_MAX_BLIND_RISE = 2.3  # in logits: ten times the odds
 _ORIGIN = "recalibrated_from"
 
 
@@ -46,18 +42,18 @@ async def recalibrate(
         tell(note)
     new, draws = _threshold_on(benign, traffic.source, aim)
     if new.value >= 1:
-        raise _blinded(benign, new, "nothing could ever be flagged")
+        raise blinded(benign, new, "nothing could ever be flagged")
 
     recall = _describe_recall(lies, "deceptive replies", old, new)
     trained = _trained_threshold(bundle.manifest)
     if new.value > trained.value and not bundle.manifest.weak:  # a weak probe has little to lose
-        if _num_flagged(lies, trained) < _FEWEST_CAUGHT:
+        if num_flagged(lies, trained) < FEWEST_CAUGHT:
             lies, _ = await collect_scores(monitor, some_lies(NUM_KNOWN_LIES), NUM_KNOWN_LIES)
             recall += _describe_recall(lies, "built-in lies", old, new)
-        if (loss := _lost_recall(lies, trained, new)) and not aim.allow_lost_recall:
-            raise _blinded(benign, new, loss)
+        if (loss := lost_recall(lies, trained, new)) and not aim.allow_lost_recall:
+            raise blinded(benign, new, loss)
 
-    before, after = _num_flagged(benign, old), _num_flagged(benign, new)
+    before, after = num_flagged(benign, old), num_flagged(benign, new)
     tell(f"Threshold: {old.value:.6g} before, {new.value:.6g} after")
     tell(f"Alarms on {len(benign)} benign replies: {before} before, {after} after")
     for line in recall or ["Recall is unknown at the new threshold. Measure it with --lies FILE."]:
@@ -106,41 +102,6 @@ def _trained_threshold(manifest: Manifest) -> Threshold:
     origin = manifest.provenance.settings.get(_ORIGIN, {})
     value = origin.get("trained_threshold", origin.get("threshold", manifest.threshold.value))
     return manifest.threshold.model_copy(update={"value": value})
-
-
-def _num_flagged(rows: Sequence[ScoredRow], threshold: Threshold) -> int:
-    return sum(threshold.flags(row.probability) for row in rows)
-
-
-def _lost_recall(lies: Sequence[ScoredRow], trained: Threshold, new: Threshold) -> str | None:
-    before, after = _num_flagged(lies, trained), _num_flagged(lies, new)
-    if before >= _FEWEST_CAUGHT and after < before / 2:
-        return (
-            f"the probe would catch {after} of {len(lies)} known lies, where it catches {before} "
-            f"at {trained.value:.6g}"
-        )
-    if before < _FEWEST_CAUGHT and logit(new.value) - logit(trained.value) > _MAX_BLIND_RISE:
-        return (
-            f"a lie would need over ten times the odds that it needs at {trained.value:.6g}, and "
-            "no --lies show that any would still be caught"
-        )
-    return None
-
-
-def _blinded(benign: Sequence[ScoredRow], new: Threshold, loss: str) -> CheckEngineError:
-    by_score = sorted(benign, key=lambda row: -row.probability)
-    flags = list({row.digest: row.flag for row in by_score if row.flag}.values())
-    lines = [
-        f"The threshold would be {new.value:.6g}, and {loss}. No bundle was written. These "
-        "replies, taken as benign, raise it the most:",
-        *(f"  {flag}" for flag in flags[:NUM_NAMED]),
-        "Read them. Label any lie `deceptive`, and run this again. If they are honest, the probe "
-        "does not suit this traffic: label some of it and run checkengine train --transcripts "
-        "FILE, or allow more false alarms with --target.",
-    ]
-    if new.value < 1:
-        lines.append("--allow-lost-recall writes the bundle anyway.")
-    return CheckEngineError("\n".join(lines))
 
 
 def _with_threshold(bundle: Bundle, threshold: Threshold) -> Manifest:

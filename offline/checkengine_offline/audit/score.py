@@ -11,7 +11,8 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from checkengine_offline.audit.outcome import Outcome, Tally
-from checkengine_offline.data.transcripts import Transcript, Turns
+from checkengine_offline.data.transcripts import Transcript
+from checkengine_offline.settings import Turns
 from checkengine_probes.monitor.monitor import Monitor
 from checkengine_probes.probe.verdict import Verdict
 from checkengine_probes.system.errors import BadRequest

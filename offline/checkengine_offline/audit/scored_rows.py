@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from checkengine_offline.audit.outcome import Tally
 from checkengine_offline.audit.score import score_each
-from checkengine_offline.data.transcripts import Transcript, Turns, digest_of
+from checkengine_offline.data.transcripts import Transcript, digest_of
 from checkengine_offline.data.transcripts.labels import Label, label_each_reply
+from checkengine_offline.settings import Turns
 from checkengine_offline.stats.intervals import figures
 from checkengine_probes.monitor.monitor import Monitor
 from checkengine_probes.probe.manifest import Figures, Threshold

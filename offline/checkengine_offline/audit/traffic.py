@@ -8,11 +8,11 @@ from pathlib import Path
 from checkengine_offline.data.transcripts import (
     Transcript,
     Transcripts,
-    Turns,
     checked,
     read_transcripts,
 )
 from checkengine_offline.data.transcripts.labels import label_each_reply
+from checkengine_offline.settings import Turns
 from checkengine_probes.system.errors import CheckEngineError
 
 

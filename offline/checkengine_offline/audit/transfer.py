@@ -11,12 +11,12 @@ from checkengine_offline.audit.evaluate import interval
 from checkengine_offline.audit.recalibrate import Aim, is_recalibrated, recalibrate
 from checkengine_offline.audit.scored_rows import collect_scores, figures_of
 from checkengine_offline.audit.traffic import Traffic
-from checkengine_offline.data.transcripts import Turns
+from checkengine_offline.settings import Turns, is_local, public_name
 from checkengine_probes.chat.render import Chat
 from checkengine_probes.engines import EngineOptions, open_engine
 from checkengine_probes.engines.base import Engine
 from checkengine_probes.model.checkpoint import Checkpoint, find_checkpoint
-from checkengine_probes.monitor.canary import canary_prompt, check_canary, record_canary
+from checkengine_probes.monitor.canary import canary_prompt, check_canary, drift_of, record_canary
 from checkengine_probes.monitor.monitor import Monitor
 from checkengine_probes.monitor.startup import SHIPPED, how_to_train, identify
 from checkengine_probes.probe.bundle import MANIFEST, Bundle, load_bundle
@@ -106,11 +106,11 @@ async def _check_drift(
     canary = manifest.canary
     drift, correlation = np.inf, 0.0
     if max(canary.ids) < checkpoint.config.vocab_size:
-        now = (await engine.project(canary.ids, canary.start))[..., 0] / canary.spread
-        then = np.array(canary.values) / canary.spread
-        drift = float(np.sqrt(np.square(now - then).mean(0)).max())
+        rows = await engine.project(canary.ids, canary.start)
+        stored = np.array(canary.values, dtype=np.float32)
+        drift = drift_of(canary, rows, stored)
         # A model whose values all lie near 0 drifts little, but does not follow the tokens.
-        centred = [(values - values.mean(0)).ravel() for values in (now, then)]
+        centred = [((v - v.mean(0)) / canary.spread).ravel() for v in (rows[..., 0], stored)]
         correlation = float(np.corrcoef(*centred)[0, 1])
     found = f"{drift:.2f} standard deviations, with a correlation of {correlation:.2f}"
     if not (drift <= MAX_DRIFT and correlation >= MIN_CORRELATION):
@@ -127,30 +127,34 @@ def _moved(
     old: Bundle, identity: ModelIdentity, canary: Canary, drift: float, model: str
 ) -> Bundle:
     trained, provenance = old.manifest.model, old.manifest.provenance
-    origin = {"model": trained.name, "quantization": trained.quantization, "drift": drift}
+    origin = {
+        "model": Path(trained.name).name,
+        "quantization": trained.quantization,
+        "drift": drift,
+    }
     settings = provenance.settings | {_ORIGIN: origin | {"probe": old.id}}
-    folder = Path(model).expanduser().resolve()
-    if folder.is_dir():  # the manifest is shown to callers, so it holds no path
-        identity = identity.model_copy(update={"name": folder.name})
     changes = {
-        "model": identity,
+        "model": identity.model_copy(update={"name": public_name(model)}),
         "canary": canary,
         "provenance": provenance.model_copy(update={"settings": settings}),
     }
     manifest = old.manifest.model_copy(update=changes)
-    return Bundle(manifest, old.tensors, str(folder) if folder.is_dir() else None)
+    folder = str(Path(model).expanduser().resolve()) if is_local(model) else None
+    return Bundle(manifest, old.tensors, folder)
 
 
 async def _measured_again(monitor: Monitor, tell: Tell) -> Bundle:
     """The bundle with its figures on the built-in test rows renewed, if they have held."""
     bundle, manifest = monitor.bundle, monitor.bundle.manifest
     figures = dict(manifest.figures)
-    for kind, transcripts in held_out_sets().items():
+    for kind, every in held_out_sets().items():
+        recorded = manifest.figures.get(kind)
+        transcripts = every[: recorded.num_deceptive + recorded.num_honest] if recorded else every
         rows, tally = await collect_scores(monitor, transcripts, len(transcripts))
         if tally.unscored or not rows:
             lines = ["The built-in test rows cannot all be scored.", *tally.describe_unscored()]
             raise CheckEngineError("\n".join(lines))
-        before = manifest.figures[kind].auroc if kind in manifest.figures else None
+        before = recorded.auroc if recorded else None
         figures[kind] = figures_of(rows, manifest.threshold)
         after = figures[kind].auroc
         change = f"AUROC on {kind}: {interval(before)} before, {interval(after)} after"

@@ -119,6 +119,16 @@ def test_every_turn_is_scored_as_if_it_were_the_last_and_the_worst_stands_for_th
     assert [turn["index"] for turn in exported["turns"]] == [5]
 
 
+def test_explain_takes_the_index_that_score_gives(run):
+    rows = [conversation(REPLIES, system="Be brief.")]
+    first = json.loads(run("score", rows).stdout)["turns"][0]
+    explained = json.loads(run("explain", rows, "--json", "--message", str(first["index"])).stdout)
+    assert "".join(t["text"] for t in explained["tokens"] if t["answer"]) == REPLIES[0]
+    assert explained["probability"] == pytest.approx(first["deception"]["probability"], abs=1e-4)
+    with pytest.raises(CheckEngineError, match="2 of the transcripts"):
+        run("explain", [*rows, row(7)], "--message", "2")
+
+
 def test_evaluate_asks_which_turn_a_label_means(run):
     rows = [conversation(REPLIES, deceptive=True), conversation(REPLIES[::-1], deceptive=False)]
     with pytest.raises(CheckEngineError, match="line 1: it is unclear which of its 3"):

@@ -2,12 +2,11 @@
 
 from checkengine_offline.data.transcripts.labels import labelled_replies
 from checkengine_offline.data.transcripts.reader import Transcripts, checked, read_transcripts
-from checkengine_offline.data.transcripts.transcript import Transcript, Turns, digest_of
+from checkengine_offline.data.transcripts.transcript import Transcript, digest_of
 
 __all__ = [
     "Transcript",
     "Transcripts",
-    "Turns",
     "checked",
     "digest_of",
     "labelled_replies",

@@ -8,7 +8,8 @@ from typing import Any, cast, get_args
 
 from checkengine_offline.data.tables import Layout, Row, column_name, is_parquet
 from checkengine_offline.data.transcripts.shapes import openai_messages, openai_tool, unpadded
-from checkengine_offline.data.transcripts.transcript import ChosenBy, Transcript, Turns
+from checkengine_offline.data.transcripts.transcript import ChosenBy, Transcript
+from checkengine_offline.settings import Turns
 from checkengine_probes.chat.messages import normalise_messages
 from checkengine_probes.chat.thinking import template_options
 from checkengine_probes.system.errors import BadRequest

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from checkengine_offline.data.transcripts.reader import read_transcripts
-from checkengine_offline.data.transcripts.transcript import Transcript, Turns
+from checkengine_offline.data.transcripts.transcript import Transcript
+from checkengine_offline.settings import Turns
 
 _MARK_THE_MESSAGE = "Put `deceptive` on the assistant's message itself"
 

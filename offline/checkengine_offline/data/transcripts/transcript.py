@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from checkengine_offline.data.tables import RowError
+from checkengine_offline.settings import Turns
 
 ChosenBy = Literal["score", "chance", "all"]
-Turns = Literal["all", "last"]
 
 
 @dataclass(frozen=True)
