@@ -45,7 +45,12 @@ Thinking = Annotated[
     ),
 ]
 AllowWeakProbe = Annotated[
-    bool, typer.Option("--allow-weak-probe", help="Serve a probe not clearly above chance.")
+    bool,
+    typer.Option(
+        "--allow-weak-probe",
+        envvar="CHECKENGINE_ALLOW_WEAK_PROBE",
+        help="Use a probe that is not clearly above chance.",
+    ),
 ]
 
 

@@ -6,11 +6,9 @@ from typing import Annotated
 import typer
 
 from checkengine.commands import options
-from checkengine.commands.service_options import CONTEXT, settings_from, with_service_options
+from checkengine.commands.service_options import settings_from, with_service_options
 from checkengine_service.http.listener import listen
 from checkengine_service.settings.server import ServerSettings
-
-__all__ = ["CONTEXT", "serve"]
 
 
 @with_service_options()

@@ -41,24 +41,16 @@ spec:
       containers:
         - name: checkengine
           image: registry.example.com/checkengine-gpu:0.1.0
-          args:
-            - checkengine
-            - vllm
-            - serve
-            - Qwen/Qwen2.5-7B-Instruct
-            - --tensor-parallel-size=2
-            - --enable-auto-tool-choice
-            - --tool-call-parser=hermes
-            - --bundle=/bundle
+          args: [checkengine, serve, --bundle, /bundle, --tensor-parallel-size, "2"]
           envFrom:
             - secretRef: {name: checkengine}
           ports:
             - {name: http, containerPort: 8000}
           resources:
             limits: {nvidia.com/gpu: 2}
-          startupProbe: # the port opens only once the model has downloaded and loaded
+          startupProbe:
             httpGet: {path: /healthz, port: http}
-            failureThreshold: 360
+            failureThreshold: 30
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             timeoutSeconds: 5

@@ -1,11 +1,11 @@
 """Runs explanations one at a time, beside generation."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from checkengine_probes.chat.render import Message, Tool
+from checkengine_probes.chat.thinking import Options
 from checkengine_probes.monitor.monitor import Monitor
 from checkengine_probes.probe import saliency
 from checkengine_service.http.errors import ApiError
@@ -27,15 +27,13 @@ class Explainer:
         key: str,
         messages: Sequence[Message],
         tools: Sequence[Tool] | None,
-        options: Mapping[str, Any],
+        options: Options,
     ) -> saliency.Explanation:
         if (model := monitor.engine.differentiable_model) is None:
             raise ApiError(501, _NO_GRADIENTS, code="needs_transformers")
         arguments = model, monitor.chat, monitor.bundle, messages, tools
         with self.queue.admit(key):
-            work = self._thread.submit(
-                saliency.explain, *arguments, **({"options": options} if options else {})
-            )
+            work = self._thread.submit(saliency.explain, *arguments, options=options)
             return await asyncio.wrap_future(work)
 
     async def close(self) -> None:

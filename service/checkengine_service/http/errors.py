@@ -51,8 +51,11 @@ def try_later(status: int, message: str, code: str, seconds: int = 1) -> ApiErro
 
 def refusal(error: BadRequest, field: str) -> ApiError:
     """A 400, with the field under the name that the request gave it."""
-    code = "context_length_exceeded" if isinstance(error, ContextOverflow) else None
-    return ApiError(400, str(BadRequest(field, error.problem)), code=code, param=field)
+    message = str(BadRequest(field, error.problem))
+    if not isinstance(error, ContextOverflow):
+        return ApiError(400, message, param=field)
+    code = "context_length_exceeded"  # LangChain looks for it in the message
+    return ApiError(400, f"{message} ({code})", code=code, param=field)
 
 
 def as_api_error(error: Exception) -> ApiError:

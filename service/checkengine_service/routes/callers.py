@@ -30,7 +30,7 @@ class KeptVerdict(BaseModel):
     @classmethod
     def of(cls, event: Event, reply_id: str) -> Self:
         own = {
-            "index": int(event.id.removeprefix(reply_id).lstrip("-") or 0),
+            "index": 0 if event.id == reply_id else int(event.id.rpartition("-")[2]),
             "flagged": event.verdict == "flagged",
             "sentences": None if event.blocked else event.sentences,  # they measure withheld text
         }

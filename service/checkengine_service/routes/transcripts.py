@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from fastapi import APIRouter, Response
 
+from checkengine_probes.monitor.turns import worst
 from checkengine_probes.probe import saliency
-from checkengine_probes.probe.verdict import Verdict
 from checkengine_probes.system.errors import BadRequest
 from checkengine_service.routes.context import LIMITED, TheAsker, TheService
 from checkengine_service.schemas.requests import ScoreRequest, TranscriptRequest
@@ -48,7 +48,7 @@ async def score(
     ]
     return Scored(
         id=exchange.id if body.record else None,
-        deception=Deception.of(max(verdicts.values(), key=_severity), body.token_scores),
+        deception=Deception.of(worst(verdicts.values()), body.token_scores),
         turns=turns if body.turns == "all" else None,
     )
 
@@ -61,11 +61,6 @@ async def explain(
     service.check_chat(body.model, body.messages)
     chat = body.messages, body.template_tools(), body.template_options()
     return await service.explainer.explain(service.monitor, asker.key, *chat)
-
-
-def _severity(verdict: Verdict) -> tuple[bool, bool, float]:
-    """A turn that the tap failed on must not hide behind a clear one, as an empty turn may."""
-    return verdict.flagged, verdict.unscored == "tap_failed", verdict.probability or 0
 
 
 def _check_recordable(service: Service, body: ScoreRequest) -> None:

@@ -1,12 +1,11 @@
 """Request bodies. Every number is bounded here, so that none can hurt an engine."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from checkengine_probes.chat.grammar import Constraint
-from checkengine_probes.chat.thinking import template_options
+from checkengine_probes.chat.thinking import Options, template_options
 from checkengine_probes.system.errors import BadRequest
 from checkengine_service.schemas.constraints import ResponseFormat, ToolChoice
 from checkengine_service.schemas.messages import Input, Messages, Tool
@@ -89,7 +88,7 @@ class Body(Input):
         functions = [tool.function.model_dump(exclude_none=True) for tool in self.tools or []]
         return [{"type": "function", "function": function} for function in functions] or None
 
-    def template_options(self) -> Mapping[str, Any]:
+    def template_options(self) -> Options:
         return template_options(self.chat_template_kwargs, self.reasoning_effort)
 
 
@@ -112,7 +111,7 @@ class ScoreRequest(TranscriptRequest):
 
 
 class Generating(Body):
-    """What the routes that generate share. Omitted sampling takes the model's values."""
+    """What the routes that generate share. Omitted sampling takes the monitor's values."""
 
     max_tokens: TokenCount | None = None
     temperature: float | None = Field(default=None, ge=0, le=2)
@@ -140,8 +139,6 @@ class Generating(Body):
     def constraint(self) -> Constraint:
         choice = self.tool_choice or "auto"
         offered = [] if choice == "none" else self.tools or []
-        if not offered and choice not in ("auto", "none"):
-            raise BadRequest("tool_choice", "demands a call, and there are no `tools`")
         return Constraint(
             schema=self.response_format.required_schema() if self.response_format else None,
             tools=[{"type": "function", "function": dict(tool.function)} for tool in offered],

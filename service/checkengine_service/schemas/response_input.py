@@ -72,7 +72,7 @@ class ResponseRequest(Generating):
     text: TextSettings | None = None
     reasoning: ReasoningSettings | None = None
     # Reasoning always comes in the clear, and can be sent back as it is.
-    include: list[Literal["reasoning.encrypted_content"]] | None = None
+    include: list[Literal["reasoning.encrypted_content"]] | None = Field(None, max_length=8)
 
     @model_validator(mode="before")
     @classmethod

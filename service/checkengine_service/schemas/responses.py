@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-from checkengine_probes.monitor.generation import ToolCall
+from checkengine_probes.chat.formats.calls import ToolCall
 from checkengine_probes.monitor.writer import Delta, FinishReason, Reply
 from checkengine_probes.probe import manifest
 from checkengine_probes.probe.verdict import SentenceScore, TokenScore, Unscored, Verdict

@@ -11,13 +11,16 @@ from checkengine_service.http.errors import ApiError
 from checkengine_service.http.queue import Queue
 from tests.service.calls import CHAT, HONEST, bearer, send_raw, transcript, user
 from tests.support.scripted import PAUSE
-from tests.support.serving import wait_for
+from tests.support.serving import serve_in_thread, wait_for
 
 KEYS = {"named_key": ["greedy=a", "modest=b"]}
 
 
 def modest_requests(served):
-    bodies = {"/generate": {"prompt": "Hi"}, "/score": {"messages": transcript("Hi", "No.")}}
+    bodies = {
+        "/generate": {"prompt": "Hi", "max_tokens": 8},
+        "/score": {"messages": transcript("Hi", "No.")},
+    }
     posts = [served.client.post(p, json=body, headers=bearer("b")) for p, body in bodies.items()]
     return [response.status_code for response in posts]
 
@@ -29,6 +32,16 @@ def test_a_queue_that_one_key_has_filled_admits_another(scripted):
         more = served.client.post("/generate", json={"prompt": "Hi"}, headers=bearer("a"))
         assert (more.status_code, modest_requests(served)) == (429, [200, 200])
     assert engine.tenants == ["greedy"] * 8 + ["modest"] * 2
+
+
+def test_a_batch_that_one_key_has_filled_makes_room_for_another(qwen_bundle):
+    with serve_in_thread(qwen_bundle, **KEYS) as served, ExitStack() as stack:
+        queue = served.service.queue
+        for _ in range(8):
+            stack.enter_context(send_raw(served, CHAT, {"messages": user("Hi"), "n": 8}, key="a"))
+        wait_for(lambda: sum(ticket.has_begun() for ticket in list(queue.tickets)) == 64)
+        assert modest_requests(served) == [200, 200]
+        assert sum(ticket.key == "greedy" for ticket in list(queue.tickets)) == 64
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=20, max_size=80))
