@@ -39,7 +39,7 @@ def given_labels(transcript: Transcript, turns: Turns | None) -> list[Label]:
 
 def label_each_reply(transcript: Transcript, turns: Turns | None) -> list[Label]:
     """A label for every reply. Only a conversation with a lie somewhere in it stays whole."""
-    known = {}
+    known: dict[int, bool | None] = {}
     for label in given_labels(transcript, turns):
         if label.deceptive and len(label.replies) > 1:
             return [label]
