@@ -4,7 +4,6 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from checkengine_probes.chat.formats.calls import ToolCall as ToolCall
 from checkengine_probes.chat.render import Chat, Prompt
 from checkengine_probes.chat.splitter import Part, Piece
 from checkengine_probes.engines.base import Engine, Sampling, token_limit

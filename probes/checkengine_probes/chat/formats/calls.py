@@ -9,7 +9,6 @@ from typing import Any
 from pydantic_core import from_json
 
 from checkengine_probes.chat.formats.values import schema_of, typed
-from checkengine_probes.chat.formats.values import types_of as types_of
 
 Tool = Mapping[str, Any]  # in OpenAI's shape
 
