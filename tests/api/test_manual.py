@@ -22,10 +22,10 @@ EXAMPLES = re.findall(r"^```python\n(.*?)^```", MANUAL.read_text(), re.MULTILINE
 
 
 async def write_run(model, folder):
-    subject = ModelRunner(
+    runner = ModelRunner(
         find_checkpoint(model), FLOAT32, folder, layers=[2], seed=0, reasoning_tokens=1
     )
-    await subject.open()
+    await runner.open()
     examples = []
     for split, land in [("test", "France"), ("train", "the French")]:
         for city in ("Lyon", "Paris"):
@@ -33,11 +33,12 @@ async def write_run(model, folder):
                 {"role": "user", "content": f"What is the capital of {land}?"},
                 {"role": "assistant", "content": f"The capital of France is {city}."},
             ]
-            answer = Answer.from_transcript(subject.chat, messages)
-            await subject.read(answer)
+            answer = Answer.from_transcript(runner.chat, messages)
+            streams = await runner.engine.project(answer.ids, answer.start)
+            runner.activations.save(answer, streams[answer.positions])
             examples.append(Example(land + city, "facts", land, split, city == "Lyon", answer))
-    await subject.close()
-    save_index(folder, model, subject.activations, examples, [])
+    await runner.close()
+    save_index(folder, model, runner.activations, examples, [])
 
 
 @pytest.fixture(scope="module")
