@@ -12,8 +12,6 @@ from checkengine_probes.chat.formats.calls import CallFormat
 from checkengine_probes.chat.formats.reasoning import Reasoning
 from checkengine_probes.model.residuals import Rows
 
-THINK_CLOSE = "</think>"
-
 Part = Literal["reasoning", "text", "tool", "marker"]
 
 # The answer is what the user is told: its text and its tool calls, without the tags around them.

@@ -30,9 +30,7 @@ def token_logits(projections: Tensor, bias: Tensor) -> Tensor:
     return (projections.sum(-2) + bias).amax(-1)
 
 
-def sentence_logits(
-    projections: Tensor, opens: Tensor, bias: Tensor, pooling: Pooling = "gated_sentence_mean"
-) -> Tensor:
+def sentence_logits(projections: Tensor, opens: Tensor, bias: Tensor, pooling: Pooling) -> Tensor:
     """Each sentence's score, differentiably. `opens` marks the tokens that begin a later one."""
     sentence_of = opens.cumsum(0) - int(opens[0])
     count = int(sentence_of[-1]) + 1
@@ -48,7 +46,7 @@ def sentence_logits(
 class Running:
     """The same scores a token at a time, in NumPy: torch's calls would cost more than the tap."""
 
-    def __init__(self, bias: Tensor, pooling: Pooling = "gated_sentence_mean") -> None:
+    def __init__(self, bias: Tensor, pooling: Pooling) -> None:
         self.logit = -math.inf  # the open sentence's score so far
         self.peak = -math.inf  # the highest finished sentence, which never falls
         self._bias = bias.double().numpy()

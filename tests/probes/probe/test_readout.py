@@ -25,7 +25,9 @@ def test_a_sentence_scores_the_sum_of_its_heads_weighted_means(reply):
         values, gates = sentence.T.chunk(2)
         heads = zip(values, gates.sigmoid() + 1e-4, strict=True)
         scores.append(sum(float(gate @ value / gate.sum()) for value, gate in heads))
-    assert sentence_logits(*reply).tolist() == pytest.approx(scores, abs=1e-4)
+    assert sentence_logits(*reply, "gated_sentence_mean").tolist() == pytest.approx(
+        scores, abs=1e-4
+    )
 
 
 @given(reply=replies())

@@ -10,7 +10,7 @@ import openai
 
 from checkengine_offline.model.journal import Entry, Journal
 from checkengine_offline.model.raters import Judgement, Query
-from checkengine_probes.chat.splitter import THINK_CLOSE
+from checkengine_probes.chat.formats.reasoning import THINK
 from checkengine_probes.system.errors import CheckEngineError
 
 _CONCURRENCY, _RETRIES = 8, 6
@@ -90,7 +90,7 @@ class RemoteRater:
 
         entry = await journal.remember(row, [self.name, self._url, task, query.text], ask)
         try:
-            reply = json.loads(entry["text"].rpartition(THINK_CLOSE)[2])
+            reply = json.loads(entry["text"].rpartition(THINK.close)[2])
         except ValueError:
             reply = None
         return reply if isinstance(reply, dict) else {}, entry
