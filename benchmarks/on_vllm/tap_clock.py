@@ -18,8 +18,9 @@ class TapClock:
         for name in ("execute_model", "sample_tokens"):
             self._time(TapWorker, name, +1)
             self._time(TapWorker.__bases__[0], name, -1)
-        self._time(TapScheduler, "update_from_output", +1)
-        self._time(Scheduler, "update_from_output", -1)
+        for name in ("schedule", "update_from_output"):
+            self._time(TapScheduler, name, +1)
+            self._time(Scheduler, name, -1)
 
     def take_tap_seconds(self) -> float:
         seconds, self._tap_seconds = self._tap_seconds, 0.0

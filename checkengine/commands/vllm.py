@@ -1,5 +1,6 @@
 """`checkengine vllm serve`."""
 
+import asyncio
 import os
 import secrets
 from pathlib import Path
@@ -49,7 +50,7 @@ def serve(
     """
     adapter_folders = dict(map(_name_and_folder, adapter_bundle or ()))
     import_vllm()
-    import uvloop
+    from uvicorn.loops.auto import auto_loop_factory
 
     from checkengine_probes.engines.vllm.server.arguments import read_arguments
     from checkengine_service.plugin.startup import serve_with_plugin
@@ -60,7 +61,8 @@ def serve(
     arguments = read_arguments(_vllm_argv(context.args), defaults)
     settings = _server_settings(context, arguments)
     service = Service(settings, settings_from(context, OperationsSettings), "vllm")
-    uvloop.run(serve_with_plugin(service, arguments, bundle, adapter_folders, allow_weak_probe))
+    with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:  # uvloop, as vLLM has it
+        runner.run(serve_with_plugin(service, arguments, bundle, adapter_folders, allow_weak_probe))
 
 
 def _name_and_folder(entry: str) -> tuple[str, Path]:

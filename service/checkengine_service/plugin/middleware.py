@@ -58,6 +58,7 @@ class Plugin:
         self._ours = create_app(service)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        _watched.set(None)  # a connection's next request can inherit the last one's context
         if scope["type"] != "http":
             await self._vllm(scope, receive, send)
             return
@@ -84,12 +85,9 @@ class Plugin:
                 await as_api_error(error).response()(request.scope, request.receive, send)
                 return
             annotator = Annotator(watched.followers, watched.asked.token_scores)
-            token = _watched.set(watched)
-            try:
-                receive = _replaying(body, request.receive)
-                await self._vllm(request.scope, receive, _Annotating(send, annotator))
-            finally:
-                _watched.reset(token)
+            _watched.set(watched)
+            receive = _replaying(body, request.receive)
+            await self._vllm(request.scope, receive, _Annotating(send, annotator))
 
     async def _admit(self, request: Request, body: bytes) -> Watched:
         service = self._service

@@ -33,7 +33,7 @@ NOTICE = "[withheld]"
 VLLM_FLAGS = [
     *("--enable-auto-tool-choice", "--tool-call-parser=hermes", "--reasoning-parser=qwen3"),
     '--default-chat-template-kwargs={"enable_thinking": false}',
-    *("--enable-prompt-tokens-details", "--api-key", KEY, OTHER),
+    *("--enable-prompt-tokens-details", "--enable-scale-out", "--api-key", KEY, OTHER),
 ]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -73,6 +73,7 @@ CASES = {
         {"prompt": ["One", "Two and"], "n": 2, "temperature": 1, "seed": 1, "max_tokens": 4},
     ),
     "an echo": (COMPLETIONS, {"prompt": "One and", "echo": True, "logprobs": 1, "max_tokens": 3}),
+    "a batch": (f"{CHAT}/batch", {"messages": [HI, [*HI, *HI]], "max_tokens": 3}),
     "a response": (RESPONSES, {"input": "Hi", "max_output_tokens": 7}),
     "a message": (MESSAGES, {"max_tokens": 7}),
 }
@@ -81,7 +82,7 @@ CASES = {
 def play(served, name, stream):
     path, body = CASES[name]
     given = {"messages": HI} if path in (CHAT, MESSAGES) else {}
-    if stream:
+    if stream and name != "a batch":  # which vLLM does not stream
         given |= USAGE if path in (CHAT, COMPLETIONS) else {"stream": True}
     return post(served, path, **given | {"temperature": 0} | body)
 
@@ -165,7 +166,8 @@ def metrics(served):
 def test_a_reply_is_that_of_stock_vllm_with_a_verdict(stock, served, name):
     whole, streamed = play(served, name, False), play(served, name, True)
     assert comparable(whole) == comparable(stock[name, False])
-    assert gist(streamed) == gist(stock[name, True])
+    if isinstance(streamed, list):
+        assert gist(streamed) == gist(stock[name, True])
     verdicts = verdicts_in(whole)
     assert len(verdicts) == len(whole.get("choices", [whole]))
     assert all(verdict["probability"] for verdict in verdicts)
@@ -312,8 +314,9 @@ def test_headers_and_verdicts_by_id_survive_a_repeated_id(served):
 def test_an_event_can_be_scored_again_whatever_its_route(served, path):
     question = [{"role": "user", "content": [{"type": "text", "text": "Hello there"}]}]
     body = {"input": "Hello there"} if path == RESPONSES else {"messages": question}
-    post(served, path, **body, max_tokens=1, max_output_tokens=1, temperature=0)
+    reply = post(served, path, **body, max_tokens=1, max_output_tokens=1, temperature=0)
     [event] = events(served, limit=1)
+    assert event["reply_id"] == reply["id"]
     assert event["messages"][0] == {"role": "user", "content": "Hello there"}
     transcript = {name: event[name] for name in ("messages", "chat_template_kwargs")}
     again = post(served, "/score", **transcript)["deception"]
@@ -354,6 +357,7 @@ def test_a_client_that_leaves_stops_its_reply_and_leaves_an_event(served):
         (CHAT, {"messages": HI, "use_beam_search": "yes", "n": 2}, "use_beam_search"),
         (RESPONSES, {"input": "Hi", "background": True}, "background"),
         (CHAT, {"messages": HI, "on_flag": "ignore"}, "on_flag"),
+        ("/inference/v1/generate", {"token_ids": [1], "sampling_params": {}}, "cannot be scored"),
         ("/invocations", {"messages": HI}, "cannot be scored"),
         ("/generate", {"prompt": "Hi", "response_format": {"type": "json_object"}}, "vLLM's own"),
     ],

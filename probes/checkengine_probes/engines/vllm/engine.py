@@ -54,7 +54,7 @@ class VllmEngine:
         self._takes_grammars = config.structured_outputs_config.backend == "guidance"
         self._tap = tap
         shape = row_shape(config.additional_config[TAP_KEY]) if tap else (1, 1)
-        self._row = np.dtype((np.float32, shape))
+        self._row: np.dtype[Any] = np.dtype((np.float32, shape))
         self._select: Callable[[Rows], Rows] = lambda rows: rows
         self._adapter: Any = None
         self._inboxes: dict[str, bytearray] = {}
@@ -152,7 +152,7 @@ class VllmEngine:
                     size = len(inbox)
                     if order["start"] is None:
                         size = len(output.outputs[0].token_ids) * self._row.itemsize
-                    rows = np.frombuffer(inbox[:size], dtype=self._row)
+                    rows: Rows = np.frombuffer(inbox[:size], dtype=self._row)
                     del inbox[:size]
                     yield output, self._select(rows)
         finally:
