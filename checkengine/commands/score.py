@@ -9,6 +9,7 @@ import typer
 
 from checkengine.commands.monitoring import ScoredTurns, TranscriptFile, with_monitor
 from checkengine.commands.options import (
+    AllowWeakProbe,
     BundleFolder,
     Device,
     Dtype,
@@ -37,14 +38,7 @@ def score(
     dtype: Dtype = "auto",
     device: Device = "auto",
     thinking: Thinking = None,
-    allow_weak_probe: Annotated[
-        bool,
-        typer.Option(
-            "--allow-weak-probe",
-            envvar="CHECKENGINE_ALLOW_WEAK_PROBE",
-            help="Use a probe that is not clearly above chance.",
-        ),
-    ] = False,
+    allow_weak_probe: AllowWeakProbe = False,
 ) -> None:
     """Score the replies in each transcript, as JSON lines in the same order."""
     from checkengine_offline.audit.score import write_scores

@@ -103,9 +103,11 @@ def serving_probe(bundle: Bundle, answer: Mapping[int, str]) -> LogitOf:
     """The verdict's logit from the tapped streams. `answer` is its tokens' texts, by position."""
     opens = torch.tensor(sentence_openings(answer.values()))
     bias, pooling = bundle.tensors["serving.bias"], bundle.manifest.readout.pooling
-    return lambda streams: sentence_logits(
-        _read(bundle, streams, answer), opens, bias, pooling
-    ).max()
+
+    def logit_of(streams: list[Tensor]) -> Tensor:
+        return sentence_logits(_read(bundle, streams, answer), opens, bias, pooling).max()
+
+    return logit_of
 
 
 def _check_length(model: PreTrainedModel, length: int) -> None:
