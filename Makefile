@@ -33,4 +33,5 @@ test: lint
 	$(BIN)/pytest -m 'not vllm and not clients' $(ARGS)
 
 include make/bench.mk
+include make/clients.mk
 include make/vllm.mk
