@@ -19,7 +19,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 LOCK_SECONDS = 5.0  # how long a write may wait, for the writes before it and for the lock together
-_CHECKPOINT_SECONDS = 0.25  # replies wait behind it
+_CHECKPOINT_SECONDS, _CHECKPOINT_TRIES = 0.25, 5  # replies wait behind each try
 _BALLAST_BYTES = 256 * 1024
 
 
@@ -99,15 +99,18 @@ class Database:
     async def erase_deleted(self) -> None:
         """Overwrite deleted rows in the file itself, and empty the write-ahead log of them.
 
-        It gives way to a long read, such as an export.
+        It outwaits short reads and another replica's checkpoint, but gives way to a long export.
         """
 
-        def checkpoint() -> None:
+        def checkpoint() -> bool:
             with _explained(self._path):
                 self._wait_at_most(_CHECKPOINT_SECONDS)
-                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+                return not self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()["busy"]
 
-        await asyncio.wrap_future(self._writer.submit(checkpoint))
+        for _ in range(_CHECKPOINT_TRIES):
+            if await asyncio.wrap_future(self._writer.submit(checkpoint)):
+                return
+            await asyncio.sleep(1)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._writer.shutdown)

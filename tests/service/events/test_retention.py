@@ -1,6 +1,9 @@
 """What has expired is gone: from the list, from the file's bytes and from Redis."""
 
+import asyncio
 import json
+import sqlite3
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -64,8 +67,10 @@ async def test_deleted_text_leaves_the_files_while_the_service_runs(replica):
     kept = await one.reply(0.95, "Kept.")
     await one.review(kept, "right", note="A secret note.")
     await one.review(kept, "right", note="A plain one.")
-    assert b"secret" in on_disk(one)
-    await expire(one, retention_days=AT_ONCE)
+    with closing(sqlite3.connect(one.settings.event_log)) as reader:
+        reader.execute("BEGIN").execute("SELECT * FROM events").fetchall()
+        asyncio.get_running_loop().call_later(0.6, reader.rollback)
+        await expire(one, retention_days=AT_ONCE)
     assert b"secret" not in on_disk(one)
     assert b"Kept." in on_disk(one)
 
