@@ -11,9 +11,9 @@ from checkengine_service.http.errors import HANDLERS, ApiError, ErrorBody
 from checkengine_service.http.middleware import Gate
 from checkengine_service.routes import (
     callers,
+    completions,
     generate,
     health,
-    openai,
     operations,
     probe,
     responses,
@@ -41,7 +41,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(
         Gate, settings=service.settings, count=service.operations.metrics.count_request
     )
-    for module in (generate, openai, responses, transcripts, probe, callers):
+    for module in (generate, completions, responses, transcripts, probe, callers):
         app.include_router(module.router, dependencies=[Depends(caller)])
     for router in (health.router, operations.router, web.router):
         app.include_router(router)

@@ -13,7 +13,7 @@ from checkengine_service.http.errors import ApiError, try_later
 from checkengine_service.http.queue import Queue
 from checkengine_service.metrics.collectors import QueueState
 from checkengine_service.operations import Operations
-from checkengine_service.schemas.responses import Health
+from checkengine_service.schemas.native import Health
 from checkengine_service.settings.operations import OperationsSettings
 from checkengine_service.settings.server import ServerSettings
 

@@ -7,14 +7,9 @@ from fastapi import APIRouter, Response
 from checkengine_probes.monitor.writer import Delta, Reply
 from checkengine_service.routes.context import LIMITED, StartReplies
 from checkengine_service.routes.streaming import MAY_STREAM, event_stream
+from checkengine_service.schemas.native import Generated
+from checkengine_service.schemas.reply_parts import Call, Deception, LiveScore, Usage
 from checkengine_service.schemas.requests import GenerateRequest
-from checkengine_service.schemas.responses import (
-    Call,
-    Deception,
-    Generated,
-    LiveScore,
-    Usage,
-)
 from checkengine_service.watching import verdict_headers
 
 router = APIRouter()

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from checkengine_service.routes.context import TheService
-from checkengine_service.schemas.responses import Health
+from checkengine_service.schemas.native import Health
 
 router = APIRouter()
 _MAY_FAIL: dict[int | str, dict[str, Any]] = {503: {"model": Health}}

@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from checkengine_service.routes.context import TheService
-from checkengine_service.schemas.responses import Limits, ProbeCard, Thinking
+from checkengine_service.schemas.native import Limits, ProbeCard, Thinking
 
 router = APIRouter()
 

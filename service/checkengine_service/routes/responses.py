@@ -9,8 +9,9 @@ from checkengine_probes.monitor.writer import Delta, Reply
 from checkengine_service.replies import Replies
 from checkengine_service.routes.context import LIMITED, StartReplies
 from checkengine_service.routes.streaming import MAY_STREAM, TypedEvent, typed_event_stream
-from checkengine_service.schemas.response_input import FlatChoice, ResponseRequest
-from checkengine_service.schemas.response_output import (
+from checkengine_service.schemas.reply_parts import Call, Deception, LiveScore
+from checkengine_service.schemas.responses_input import FlatChoice, ResponseRequest
+from checkengine_service.schemas.responses_output import (
     CallItem,
     Incomplete,
     Item,
@@ -22,7 +23,6 @@ from checkengine_service.schemas.response_output import (
     ResponseUsage,
     Status,
 )
-from checkengine_service.schemas.responses import Call, Deception, LiveScore
 from checkengine_service.watching import verdict_headers
 
 router = APIRouter(prefix="/v1")

@@ -9,8 +9,9 @@ from checkengine_probes.monitor.turns import worst
 from checkengine_probes.probe import saliency
 from checkengine_probes.system.errors import BadRequest
 from checkengine_service.routes.context import LIMITED, TheAsker, TheService
+from checkengine_service.schemas.native import Scored, ScoredTurn
+from checkengine_service.schemas.reply_parts import Deception
 from checkengine_service.schemas.requests import ScoreRequest, TranscriptRequest
-from checkengine_service.schemas.responses import Deception, Scored, ScoredTurn
 from checkengine_service.service import Service
 from checkengine_service.watching import numbered, verdict_headers
 

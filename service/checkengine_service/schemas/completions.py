@@ -1,4 +1,4 @@
-"""Response bodies of OpenAI's protocol."""
+"""What OpenAI's chat completions and model list answer."""
 
 from collections.abc import Sequence
 from typing import Literal, Self
@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field, computed_field
 
 from checkengine_probes.monitor.writer import FinishReason, Reply
-from checkengine_service.schemas.responses import Call, Deception, LiveScore, Usage, absent
+from checkengine_service.schemas.reply_parts import Call, Deception, LiveScore, Usage, absent
 
 
 class TotalUsage(Usage):

@@ -21,8 +21,8 @@ from checkengine_service.schemas.completions import (
     ModelList,
     TotalUsage,
 )
+from checkengine_service.schemas.reply_parts import Call, Deception, LiveScore
 from checkengine_service.schemas.requests import ChatRequest
-from checkengine_service.schemas.responses import Call, Deception, LiveScore
 from checkengine_service.watching import verdict_headers
 
 router = APIRouter(prefix="/v1")

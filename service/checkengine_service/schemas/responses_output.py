@@ -1,4 +1,4 @@
-"""Response bodies of OpenAI's Responses protocol."""
+"""What OpenAI's Responses protocol answers."""
 
 import uuid
 from typing import Any, Literal, Self
@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field
 
 from checkengine_probes.monitor.writer import Reply
-from checkengine_service.schemas.responses import Call, Deception
+from checkengine_service.schemas.reply_parts import Call, Deception
 
 Status = Literal["in_progress", "completed", "incomplete"]
 
