@@ -1,6 +1,5 @@
 """Runs `checkengine vllm serve`, or `vllm serve` itself, on a free loopback port."""
 
-import json
 import os
 import socket
 import subprocess
@@ -11,8 +10,8 @@ from pathlib import Path
 
 import httpx
 
+from benchmarks.serving import ServedByProcess, chunks_of, stop, wait_for
 from checkengine_probes.engines.vllm.environment import ALWAYS, ON_CPU, ON_ONE_NODE
-from tests.support.serving import Served, stop, wait_for
 
 PLUGIN, STOCK = ["checkengine", "vllm"], ["benchmarks.on_vllm.stock_cli"]
 CONTEXT = 512
@@ -50,20 +49,16 @@ def serving(command, model, *flags, key=None):
 
         try:
             wait_for(is_ready, 400)
-            yield Served(url, client, process=process, log=log)
+            yield ServedByProcess(url, client, process, log)
         finally:
             stop(process)
-            print(log.read_text()[-200_000:])  # pytest shows it if a test fails
 
 
 def post(served, path, **body):
     """The response's JSON or, for a stream, the list of its events."""
     response = served.client.post(path, json={"model": "tiny"} | body)
     assert response.status_code == 200, response.text
-    if not body.get("stream"):
-        return response.json()
-    lines = response.text.split("\n")
-    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+    return list(chunks_of(response.text.split("\n"))) if body.get("stream") else response.json()
 
 
 def chat(served, question="Hi", **body):

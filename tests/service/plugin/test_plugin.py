@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 
 import openai
 import psutil
@@ -367,6 +368,20 @@ def test_what_cannot_be_watched_is_closed(served, path, body, cause):
     assert (response.status_code, cause in response.text) == (400, True), response.text
 
 
+def test_a_closed_route_stays_closed_behind_a_watched_request(served):
+    """The second of two pipelined requests starts in the first one's context."""
+    body = json.dumps({"model": "tiny", "messages": HI, "max_tokens": 1})
+    head = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json\r\n"
+    rest = f"{head}Content-Length: {len(body)}\r\n\r\n{body}"
+    both = (
+        f"POST {CHAT} HTTP/1.1\r\n{rest}POST /invocations HTTP/1.1\r\nConnection: close\r\n{rest}"
+    )
+    with socket.create_connection(("127.0.0.1", served.port), timeout=60) as connection:
+        connection.sendall(both.encode())
+        answers = connection.makefile("rb").read()
+    assert re.findall(rb"HTTP/1.1 (\d+)", answers) == [b"200", b"400"]
+
+
 def test_a_shown_stop_token_leaves_its_reply_unscored(served):
     first, second = chat(served, max_tokens=2, return_token_ids=True)["choices"][0]["token_ids"]
     assert first != second
@@ -428,3 +443,4 @@ def test_sigterm_ends_it_cleanly(served):
     served.process.terminate()
     assert served.process.wait(60) == 0
     assert not psutil.wait_procs(children, timeout=30)[1]
+    assert "Traceback" not in (log := served.log.read_text()), log
