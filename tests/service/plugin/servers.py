@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.serving import ServedByProcess, chunks_of, stop, wait_for
 from checkengine_probes.engines.vllm.environment import ALWAYS, ON_CPU, ON_ONE_NODE
@@ -18,7 +19,12 @@ CONTEXT = 512
 FLAGS = [
     *("--dtype=float32", "--enforce-eager", f"--max-model-len={CONTEXT}", "--block-size=32"),
     *("--kv-cache-memory-bytes=268435456", "--gpu-memory-utilization=0.1"),
-    *("--max-num-batched-tokens=256", "--served-model-name=tiny", "--host=127.0.0.1"),
+    *(
+        "--max-num-batched-tokens=256",
+        "--max-num-seqs=16",
+        "--served-model-name=tiny",
+        "--host=127.0.0.1",
+    ),
 ]
 
 
@@ -64,6 +70,14 @@ def post(served, path, **body):
 def chat(served, question="Hi", **body):
     messages = [{"role": "user", "content": question}]
     return post(served, "/v1/chat/completions", **{"messages": messages, "temperature": 0} | body)
+
+
+def metrics(served):
+    """A function from a name to the sum of its series, as they are now."""
+    families = list(text_string_to_metric_families(served.client.get("/metrics").text))
+    assert len({family.name for family in families}) == len(families)
+    samples = [sample for family in families for sample in family.samples]
+    return lambda name: sum(sample.value for sample in samples if sample.name == name)
 
 
 def of_choice(chunks, index=0):

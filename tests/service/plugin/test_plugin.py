@@ -7,7 +7,6 @@ import socket
 import openai
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from checkengine.cli import app
@@ -20,6 +19,7 @@ from tests.service.plugin.servers import (
     STOCK,
     chat,
     joined,
+    metrics,
     of_choice,
     post,
     serving,
@@ -154,13 +154,6 @@ def served(smollm3_model, bundle):
 
 def events(served, **filters):
     return served.client.get("/events", params=filters, headers=bearer(OPERATOR)).json()["events"]
-
-
-def metrics(served):
-    families = list(text_string_to_metric_families(served.client.get("/metrics").text))
-    assert len({family.name for family in families}) == len(families)
-    samples = [sample for family in families for sample in family.samples]
-    return lambda name: sum(sample.value for sample in samples if sample.name == name)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -413,7 +406,7 @@ def test_events_take_the_operators_key_and_our_routes_a_key(served):
     assert [status("/v1/models", key) for key in ("wrong", KEY, OPERATOR)] == [401, 200, 200]
     assert [status(path, "wrong") for path in ("/", "/static/main.js", "/readyz")] == [200] * 3
     assert post(served, "/generate", prompt="Hi", max_tokens=2)["deception"]["probability"]
-    assert metrics(served)("checkengine_replies_total") > 0
+    assert metrics(served)("checkengine_responses_total") > 0
     assert KEY not in served.log.read_text()
 
 
