@@ -34,7 +34,9 @@ services:
       CHECKENGINE_BUNDLE:
       CHECKENGINE_SERVED_MODEL_NAME:
       CHECKENGINE_ON_FLAG:
+      CHECKENGINE_BLOCKED_NOTICE:
       CHECKENGINE_API_KEY:
+      CHECKENGINE_NAMED_KEY:
       CHECKENGINE_OPERATOR_KEY:
       # Safe only while the port above is on loopback. Delete this line before you widen it.
       CHECKENGINE_ALLOW_NO_KEY: "1"
@@ -51,7 +53,8 @@ services:
     <<: *common
     image: redis:7.4.5-alpine
     user: redis
-    command: [redis-server, --appendonly, "yes"]
+    # In a shared node, a deleted entry's text stays in memory and on disk while its neighbours live.
+    command: [redis-server, --appendonly, "yes", --stream-node-max-entries, "1"]
     volumes:
       - redis:/data
     networks: [events]

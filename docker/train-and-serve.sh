@@ -1,13 +1,15 @@
 #!/bin/sh
-# Serves CHECKENGINE_MODEL, after training its bundle if there is none. Interrupted training
-# resumes at the next start. Arguments go to `checkengine serve`.
+# Serves the model of CHECKENGINE_BUNDLE or, without one, trains a bundle for CHECKENGINE_MODEL
+# first. Interrupted training resumes at the next start. Arguments go to `checkengine vllm serve`,
+# and CHECKENGINE_VLLM_ARGS to training too.
 set -eu
 
 if [ -z "${CHECKENGINE_BUNDLE:-}" ]; then
+    export CHECKENGINE_MODEL="${CHECKENGINE_MODEL:-Qwen/Qwen2.5-7B-Instruct}"
     run="runs/$(printf %s "$CHECKENGINE_MODEL" | tr -c 'A-Za-z0-9_-' _)"
     if [ ! -f "$run/bundle/manifest.json" ]; then
-        checkengine train --model "$CHECKENGINE_MODEL" --engine "$CHECKENGINE_ENGINE" --out "$run"
+        checkengine train --model "$CHECKENGINE_MODEL" --engine vllm --out "$run"
     fi
     export CHECKENGINE_BUNDLE="$run/bundle"
 fi
-exec checkengine serve "$@"
+exec checkengine vllm serve "$@"

@@ -41,16 +41,24 @@ spec:
       containers:
         - name: checkengine
           image: registry.example.com/checkengine-gpu:0.1.0
-          args: [checkengine, serve, --bundle, /bundle, --tensor-parallel-size, "2"]
+          args:
+            - checkengine
+            - vllm
+            - serve
+            - Qwen/Qwen2.5-7B-Instruct
+            - --tensor-parallel-size=2
+            - --enable-auto-tool-choice
+            - --tool-call-parser=hermes
+            - --bundle=/bundle
           envFrom:
             - secretRef: {name: checkengine}
           ports:
             - {name: http, containerPort: 8000}
           resources:
             limits: {nvidia.com/gpu: 2}
-          startupProbe:
+          startupProbe: # the port opens only once the model has downloaded and loaded
             httpGet: {path: /healthz, port: http}
-            failureThreshold: 30
+            failureThreshold: 360
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             timeoutSeconds: 5

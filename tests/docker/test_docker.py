@@ -45,7 +45,8 @@ def test_compose_is_valid_pinned_and_private(variants, tmp_path):
 
     options = typer.main.get_command(app).commands["serve"].params
     known = {f"CHECKENGINE_{option.name.upper()}" for option in options}
-    assert set(services["checkengine"]["environment"]) - known <= {"HF_TOKEN", "HF_HUB_OFFLINE"}
+    others = {"HF_TOKEN", "HF_HUB_OFFLINE", "CHECKENGINE_VLLM_ARGS"}
+    assert set(services["checkengine"]["environment"]) - known <= others
 
 
 def test_the_gpu_image_has_the_supported_vllm():
@@ -77,17 +78,28 @@ def test_the_gpu_start_trains_once_for_each_model(tmp_path):
     stand_in.chmod(0o700)
 
     def start(model, **more):
-        env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CHECKENGINE_ENGINE": "vllm"}
-        env |= {"CHECKENGINE_MODEL": model} | more
+        env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CHECKENGINE_MODEL": model} | more
         command = ["sh", DOCKER / "train-and-serve.sh", "-x"]
         done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, check=False)
         return done.stdout.decode().splitlines()
 
-    serve = "serve -x runs/a_b/bundle"
+    serve = "vllm serve -x runs/a_b/bundle"
     assert start("a/b") == ["train --model a/b --engine vllm --out runs/a_b", serve]
     assert start("a/b") == [serve]
     assert start("broken") == ["train --model broken --engine vllm --out runs/broken"]
-    assert start("c", CHECKENGINE_BUNDLE="/mine") == ["serve -x /mine"]
+    assert start("c", CHECKENGINE_BUNDLE="/mine") == ["vllm serve -x /mine"]
+    assert start("")[0].startswith("train --model Qwen/Qwen2.5-7B-Instruct ")
+
+
+def test_on_a_gpu_a_bundle_names_its_own_model_and_flags_reach_vllm():
+    assert "CHECKENGINE_MODEL" not in (DOCKER / "Dockerfile.gpu").read_text()
+    default = compose("gpu", CHECKENGINE_BUNDLE="/data/mine")["checkengine"]
+    assert default["environment"].get("CHECKENGINE_MODEL") is None
+    assert default["command"][2:] == ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    given = {"NUM_GPUS": "2", "CHECKENGINE_VLLM_ARGS": "-q fp8", "VLLM_SERVE_ARGS": ""}
+    service = compose("gpu", **given)["checkengine"]
+    assert service["environment"]["CHECKENGINE_VLLM_ARGS"] == "--tensor-parallel-size 2 -q fp8"
+    assert service["command"][2:] == []
 
 
 def test_the_dashboard_is_current_and_its_data_source_is_provisioned():

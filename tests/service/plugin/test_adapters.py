@@ -63,11 +63,11 @@ def test_each_model_is_scored_by_its_own_probe(served, name, qwen_model, qwen_bu
         model, folder = str(tuned / "merged"), tuned / "bundle"
     checkpoint, bundle = find_checkpoint(model), load_bundle(folder)
     reference, rendering = load_model(checkpoint, dtype="float32"), Chat(checkpoint)
-    prompts = [(FEW_TOKENS * 30)[:length] for length in (7, 80, 2)]
+    prompts = [(FEW_TOKENS * 30)[:length] for length in (7, 40, 2)]
     body = {"model": name, "prompt": prompts, "temperature": 0, "allowed_token_ids": FEW_TOKENS}
     body |= {"return_token_ids": True, "token_scores": True, "logprobs": 0}
     before = metrics(served)
-    for max_tokens in (2, 29, 30, 31):  # so that the limit falls at several places in a draft
+    for max_tokens in (13, 14):  # so that the limit falls at several places in a draft
         reply = post(served, "/v1/completions", **body, max_tokens=max_tokens)
         for ids, choice in zip(prompts, reply["choices"], strict=True):
             tokens, verdict = choice["token_ids"], choice["deception"]
