@@ -7,10 +7,11 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from checkengine_probes.monitor.turns import worst
 from checkengine_probes.monitor.writer import Reply
 from checkengine_probes.probe.verdict import Verdict
 from checkengine_service.plugin.following import Follower
-from checkengine_service.schemas.responses import Deception, LiveScore
+from checkengine_service.schemas.reply_parts import Deception, LiveScore
 from checkengine_service.watching import verdict_headers
 
 Json = dict[str, Any]
@@ -83,7 +84,7 @@ class Annotator:
             holder.pop("tool_calls", None)
             holder[field] = texts[-1] + follower.notice
             choice["finish_reason"] = "content_filter"
-        verdict = located(follower.shown, "".join(texts))
+        verdict = _located(follower.shown, "".join(texts))
         choice["deception"] = Deception.of(verdict, self._token_scores)
         if message is not None:  # many clients keep only the message
             message["deception"] = Deception.of(verdict, token_scores=False)
@@ -104,10 +105,11 @@ class Annotator:
 
     def _add_worst(self, body: Json) -> Reply:
         """One response holds several replies if vLLM runs tools itself."""
-        worst = max(self._replies(), key=_severity)
-        verdict = located(worst, "".join(self._texts[0]))
-        body["deception"] = Deception.of(verdict, self._token_scores)
-        return worst
+        verdict = worst(reply.deception for reply in self._replies())
+        reply = next(reply for reply in self._replies() if reply.deception is verdict)
+        text = "".join(self._texts[0])
+        body["deception"] = Deception.of(_located(reply, text), self._token_scores)
+        return reply
 
     def _count_withheld(self, body: Json) -> None:
         withheld = sum(follower.num_withheld for follower in self._followers)
@@ -119,7 +121,7 @@ class Annotator:
         return [follower.shown for follower in self._followers if follower.shown]
 
 
-def located(reply: Reply, text: str) -> Verdict:
+def _located(reply: Reply, text: str) -> Verdict:
     """The reply's verdict, with its sentences' offsets in `text`, which is vLLM's reading of it.
 
     That may begin with an echo or with unparsed reasoning, so the search runs from the end. A
@@ -140,8 +142,3 @@ def located(reply: Reply, text: str) -> Verdict:
 
 def _live(follower: Follower) -> LiveScore:
     return LiveScore.of(follower.latest, token_scores=False)
-
-
-def _severity(reply: Reply) -> tuple[bool, bool, float]:
-    verdict = reply.deception
-    return verdict.flagged, bool(verdict.unscored), verdict.probability or 0

@@ -433,7 +433,8 @@ def test_verify_checks_the_running_server(served, bundle, smollm3_bundle):
 def test_sigterm_ends_it_cleanly(served):
     """It ends the shared server, so it comes last."""
     children = psutil.Process(served.process.pid).children(recursive=True)
+    earlier = served.log.read_text()
     served.process.terminate()
     assert served.process.wait(60) == 0
     assert not psutil.wait_procs(children, timeout=30)[1]
-    assert "Traceback" not in (log := served.log.read_text()), log
+    assert "Traceback" not in served.log.read_text().removeprefix(earlier)

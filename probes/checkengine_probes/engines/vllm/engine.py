@@ -48,6 +48,7 @@ class VllmEngine:
         except (ValueError, TypeError, RuntimeError, AssertionError, VLLMError) as error:
             raise CheckEngineError(f"vLLM cannot start {checkpoint.name}: {error}") from error
         self.context_length: int = config.model_config.max_model_len
+        self.dtype = str(config.model_config.dtype).removeprefix("torch.")
         self.max_step_tokens = step_tokens(config)
         self.num_cached_tokens = 0
         self._vocab_size: int = config.model_config.get_vocab_size()
@@ -164,9 +165,9 @@ class VllmEngine:
         if self._tap is None or not 0 <= start < len(ids):
             raise ValueError("reading needs a tap and at least one token to read")
         output, rows = await self._prefill(ids, start, tenant, **more)
-        if len(rows) != len(ids) - start:
+        if len(rows) < (count := len(ids) - start):
             raise EngineError(_NO_ROW)
-        return output, rows
+        return output, rows[:count]  # under speculation, vLLM may pad a step with drafts
 
     async def _prefill(
         self, ids: Sequence[int], start: int, tenant: str, **more: Any
