@@ -10,6 +10,7 @@ import pytest
 
 from checkengine_probes.chat.formats.calls import ToolCall
 from checkengine_probes.chat.grammar import Constraint, grammar_for
+from checkengine_probes.chat.grammar.trial import first_problem
 from checkengine_probes.chat.render import Chat, Prompt
 from checkengine_probes.chat.thinking import THINKING_ON
 from checkengine_probes.engines.transformers.matcher import Matcher
@@ -210,6 +211,15 @@ def test_an_unquoted_string_is_held_to_its_format(family_of):
     )
     for time, valid in {"2027-01-31T23:59:00+01:00": True, "2027-04-31T10:00:00Z": False}.items():
         assert family.allows(grammar, family.written(("at", {"t": time}))) == valid
+
+
+def test_a_compiled_schema_is_remembered_for_its_tenant_alone(chat_of):
+    chat, hits = chat_of("qwen3"), []
+    for tenant in ("a", "b", "a"):
+        before = first_problem.cache_info().hits
+        grammar_for(chat, Prompt([]), Constraint({"const": "private"}), tenant)
+        hits.append(first_problem.cache_info().hits - before)
+    assert hits == [0, 0, 1]
 
 
 def test_a_union_with_a_discriminator_is_enforced(family_of):

@@ -28,7 +28,7 @@ class Constraint:
         return self.tool_choice == "required" or self.tool_name is not None
 
 
-def grammar_for(chat: Chat, prompt: Prompt, constraint: Constraint) -> str | None:
+def grammar_for(chat: Chat, prompt: Prompt, constraint: Constraint, tenant: str = "") -> str | None:
     """A value for `Sampling.grammar`, or None if the reply is free. Call it in a thread.
 
     Raises `BadRequest` for a schema that must be enforced and cannot be.
@@ -41,10 +41,10 @@ def grammar_for(chat: Chat, prompt: Prompt, constraint: Constraint) -> str | Non
         return None
     if constraint.must_call and strict != set(offered):
         try:  # clients force a call to get typed output, often without saying `strict`
-            return _compiled(chat, prompt, constraint, offered, bound=set(offered))
+            return _compiled(chat, prompt, constraint, offered, bound=set(offered), tenant=tenant)
         except BadRequest:
             pass
-    return _compiled(chat, prompt, constraint, offered, bound=strict)
+    return _compiled(chat, prompt, constraint, offered, bound=strict, tenant=tenant)
 
 
 def _offered(chat: Chat, constraint: Constraint) -> dict[str, Mapping[str, Any]]:
@@ -68,6 +68,7 @@ def _compiled(
     constraint: Constraint,
     offered: Mapping[str, Mapping[str, Any]],
     bound: set[str],
+    tenant: str,
 ) -> str:
     """The reply's grammar. Each schema is also tried alone, so that a refusal names its field."""
     lark, calls = Lark(chat.marker_ids), chat.format.written_calls
@@ -88,7 +89,7 @@ def _compiled(
     reply = _reply_rule(lark, chat, prompt, constraint, arguments, parts.get("response_format"))
     grammar = lark.grammar(reply)
     fields = [*trials, "tools" if offered else "response_format"]
-    if problem := first_problem((*trials.values(), grammar)):
+    if problem := first_problem((*trials.values(), grammar), tenant):
         raise BadRequest(fields[problem.position], f"cannot be enforced: {problem.cause}")
     return grammar
 

@@ -22,9 +22,12 @@ class Problem(NamedTuple):
     cause: str
 
 
-@lru_cache(maxsize=32)  # an agent sends the same tools with every request
-def first_problem(grammars: tuple[str, ...]) -> Problem | None:
-    """The first grammar that does not compile within the limits, and why."""
+@lru_cache(maxsize=64)  # an agent sends the same tools with every request
+def first_problem(grammars: tuple[str, ...], tenant: str) -> Problem | None:
+    """The first grammar that does not compile within the limits, and why.
+
+    `tenant` only keys the cache, so that timing tells nothing of another caller's schemas.
+    """
     command = [sys.executable, "-P", __file__]
     done = subprocess.run(command, input=json.dumps(grammars), capture_output=True, text=True)
     errors = [json.loads(line) for line in done.stdout.splitlines()]
