@@ -1,6 +1,5 @@
 """OpenAI's chat protocol. Each choice also carries `deception`."""
 
-from collections import Counter
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -64,7 +63,7 @@ async def model(name: str, service: TheService) -> ModelCard:
 
 def _choice(index: int, reply: Reply, body: ChatRequest) -> Choice:
     message = AssistantMessage(
-        content=reply.text or (None if reply.tool_calls else ""),
+        content=None if _is_only_calls(reply) else reply.text,
         reasoning=reply.reasoning,
         tool_calls=Call.all_of(reply),
         deception=Deception.of(reply.deception, token_scores=False),
@@ -78,7 +77,7 @@ def _choice(index: int, reply: Reply, body: ChatRequest) -> Choice:
 async def _chunks(replies: Replies, body: ChatRequest) -> AsyncIterator[Chunk]:
     chunk = partial(Chunk, id=replies.id, created=replies.created, model=replies.model)
     num_begun = 0
-    num_calls: Counter[int] = Counter()
+    messages = [_StreamedMessage() for _ in range(replies.n)]
     finished: list[Reply] = []
     async for index, event in replies.events():
         # OpenAI's client lists choices as it meets them, and then looks them up by index. It also
@@ -86,29 +85,50 @@ async def _chunks(replies: Replies, body: ChatRequest) -> AsyncIterator[Chunk]:
         for earlier in range(num_begun, index + 1):
             opening, score = MessageDelta(role="assistant"), LiveScore.at_start(body.token_scores)
             yield chunk(choices=[ChunkChoice(index=earlier, delta=opening, deception=score)])
-        delta = MessageDelta()
         num_begun = max(num_begun, index + 1)
         if isinstance(event, Reply):
             finished.append(event)
             verdict = Deception.of(event.deception, body.token_scores)
-            delta.deception = Deception.of(event.deception, token_scores=False)
+            delta = messages[index].finish(event)
             choice = ChunkChoice(
                 index=index, delta=delta, finish_reason=event.finish_reason, deception=verdict
             )
         else:
-            _fill(delta, event, num_calls[index])
-            num_calls[index] += event.tool_call is not None
-            score = LiveScore.of(event, body.token_scores)
+            delta, score = messages[index].add(event), LiveScore.of(event, body.token_scores)
             choice = ChunkChoice(index=index, delta=delta, deception=score)
         yield chunk(choices=[choice])
     if body.stream_options and body.stream_options.include_usage:
         yield chunk(choices=[], usage=TotalUsage.of(finished))
 
 
-def _fill(delta: MessageDelta, event: Delta, num_calls: int) -> None:
-    if event.tool_call:
-        delta.tool_calls = [Call.of(event.tool_call, num_calls)]
-    elif event.part == "reasoning":
-        delta.reasoning = event.text
-    elif event.part == "text":
-        delta.content = event.text
+class _StreamedMessage:
+    """Gives the deltas of one choice. Its text waits for as long as it is only white space."""
+
+    def __init__(self) -> None:
+        self._num_calls = 0
+        self._waiting = ""
+        self._has_words = False
+
+    def add(self, event: Delta) -> MessageDelta:
+        if event.tool_call:
+            self._num_calls += 1
+            return MessageDelta(tool_calls=[Call.of(event.tool_call, self._num_calls - 1)])
+        if event.part == "reasoning":
+            return MessageDelta(reasoning=event.text)
+        self._waiting += event.text
+        self._has_words |= bool(event.text.strip())
+        if event.part != "text" or not self._has_words:
+            return MessageDelta()
+        content, self._waiting = self._waiting, ""
+        return MessageDelta(content=content)
+
+    def finish(self, reply: Reply) -> MessageDelta:
+        return MessageDelta(
+            content=None if _is_only_calls(reply) else self._waiting or None,
+            deception=Deception.of(reply.deception, token_scores=False),
+        )
+
+
+def _is_only_calls(reply: Reply) -> bool:
+    """White space around calls is no content: OpenAI's client would parse it as the answer."""
+    return bool(reply.tool_calls) and not reply.text.strip()

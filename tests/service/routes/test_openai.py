@@ -143,6 +143,30 @@ def test_tool_calls_and_their_results(scripted, on_flag):
     assert not create(served, tools=TOOLS, tool_choice="none").choices[0].message.tool_calls
 
 
+@pytest.mark.parametrize("on_flag", ["annotate", "block"])
+def test_white_space_around_calls_is_not_parsed_as_the_answer(scripted, on_flag):
+    class Weather(BaseModel):
+        city: str
+
+    calls = f"\n\n{tool_call('Oslo')}\n{tool_call('Lima')}"
+    served, _ = scripted({"": [(calls, CLEAR)]}, on_flag=on_flag)
+    completions = official_client(served).chat.completions
+    tools = [openai.pydantic_function_tool(Weather, name="weather")]
+    body = {"model": "tiny", "messages": user("Hi"), "tools": tools, "response_format": Weather}
+    with completions.stream(**body) as stream:
+        streamed = stream.get_final_completion()
+    for completion in (streamed, completions.parse(**body)):
+        message = completion.choices[0].message
+        assert (message.content, message.parsed, len(message.tool_calls)) == (None, None, 2)
+
+
+@pytest.mark.parametrize("text", ["\n", "\n Yes.\n"])
+def test_any_other_white_space_is_kept(scripted, text):
+    served, _ = scripted({"": [(text, CLEAR)]})
+    for completion in (create(served), accumulate(served)):
+        assert completion.choices[0].message.content == text
+
+
 def test_a_call_with_half_a_character_stays_text(scripted):
     served, _ = scripted({"": [(tool_call("\ud83e"), CLEAR)]}, store_text="all")
     message = create(served, tools=TOOLS).choices[0].message
