@@ -14,6 +14,9 @@ _JSON = ("messages", "tools", "chat_template_kwargs", "metadata", "sentences")
 _COLUMNS = list(Event.model_fields)
 _INSERT = f"INSERT INTO events ({', '.join(_COLUMNS)}) VALUES (:{', :'.join(_COLUMNS)})"
 _MAX_OF_REPLY = 2000  # a client that chooses its own ids may use one again and again
+# SQLite keeps up to a page's worth of a row among its neighbours, and can leave stale copies of
+# that part when it moves the row. The rest never moves, and is overwritten when it is deleted.
+_PAST_THE_FIRST_PAGE = " " * 4096
 
 
 def stamp(time: datetime | None = None) -> int:
@@ -149,4 +152,7 @@ def _narrowest_index(wanted: EventQuery) -> str:
 def _row_of(event: Event) -> dict[str, Any]:
     row = event.model_dump()
     row |= {name: stamp(row[name]) for name in _TIMES if row[name]}
-    return row | {name: json.dumps(row[name]) for name in _JSON if row[name] is not None}
+    row |= {name: json.dumps(row[name]) for name in _JSON if row[name] is not None}
+    if row["messages"]:  # the first column that holds anyone's words
+        row["messages"] = _PAST_THE_FIRST_PAGE + row["messages"]
+    return row

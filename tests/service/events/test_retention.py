@@ -2,15 +2,18 @@
 
 import asyncio
 import json
+import random
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from checkengine_service.events import queries
 from checkengine_service.events.clock import Clock
 from checkengine_service.events.database import Database
 from checkengine_service.events.retention import prune
+from checkengine_service.events.schema import EventQuery, ReviewBody
 from checkengine_service.settings.operations import OperationsSettings
 from tests.support.replica import until
 
@@ -73,6 +76,28 @@ async def test_deleted_text_leaves_the_files_while_the_service_runs(replica):
         await expire(one, retention_days=AT_ONCE)
     assert b"secret" not in on_disk(one)
     assert b"Kept." in on_disk(one)
+
+
+async def test_no_copy_stays_of_text_that_sqlite_has_moved_between_pages(replica):
+    one = await replica(store_text="all")
+    await one.reply(0.1)
+    [sample] = (await one.operations.log.page(EventQuery())).events
+    draw = random.Random(1)  # few orders of rows leave a stray copy, and this is one
+
+    def fill(db):
+        kept = {str(number): draw.random() < 0.3 for number in range(2000)}
+        for event_id, stays in kept.items():
+            text = ("Kept. " if stays else "secret") * draw.randrange(1, 150)
+            fields = {"id": event_id, "messages": [{"role": "assistant", "content": text}]}
+            queries.add(db, sample.model_copy(update=fields))
+        for event_id in filter(kept.get, kept):
+            queries.review(db, event_id, ReviewBody(review="right", note="n" * draw.randrange(300)))
+
+    database = Database(one.settings.event_log)
+    await database.write(fill)
+    await database.close()
+    await expire(one, retention_days=AT_ONCE)
+    assert (on_disk(one).count(b"secret"), b"Kept." in on_disk(one)) == (0, True)
 
 
 async def test_a_surplus_waits_until_redis_has_it(replica, redis_server):
