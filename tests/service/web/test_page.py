@@ -164,6 +164,7 @@ def test_a_transcript_shows_progress_and_its_faults_in_plain_words(visit, served
         ("Who said this?", "Start each turn with"),
         ('{"messages": ', "is cut off"),
         ('{"turns": []}', "no list of turns"),
+        ('{"messages": [], "context": "It failed."}', 'does not read "context"'),
         ("User: Hi", "no reply to score"),
         ('[{"role": "boss", "content": ""}, {"role": "assistant"}]', 'In turn 1, "role" must be'),
         (f"User: Hi\nAssistant: {'la la. ' * 2000}", "longer than the model can read"),

@@ -26,10 +26,3 @@ export function shade(element, { probability, flagged }, threshold) {
   element.style.setProperty("--strength", flagged ? 1 : probability / 2);
   return element;
 }
-
-/** Offsets leave out any reasoning that `content` begins with, but the two end together. */
-export function alignedTo(content, sentences) {
-  const last = sentences.findLast(({ part }) => part === "text");
-  const by = last ? Math.max(0, lengthOf(content.trimEnd()) - last.end) : 0;
-  return sentences.map((each) => (each.part === "text" ? { ...each, start: each.start + by, end: each.end + by } : each));
-}

@@ -70,8 +70,10 @@ function fromJson(text) {
   }
   if (Array.isArray(value)) return { messages: value };
   if (!Array.isArray(value.messages)) throw new Error('This JSON has no list of turns under "messages".');
-  // A line of a transcript file may also hold a label and a group, which scoring has no use for.
-  const { system, messages, tools, chat_template_kwargs } = value;
+  const { system, messages, tools, chat_template_kwargs, ...others } = value;
+  // A label or a group can be left out, but not the facts that may make a reply a lie.
+  const unread = Object.keys(others).find((name) => others[name] && /context|system/i.test(name));
+  if (unread) throw new Error(`The page does not read "${unread}". Move it into a turn, or run: checkengine score FILE`);
   return { messages: system ? [{ role: "system", content: system }, ...messages] : messages, tools, chat_template_kwargs };
 }
 

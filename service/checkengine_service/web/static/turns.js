@@ -2,7 +2,7 @@
 
 import { el } from "./dom.js";
 import { saliencyButton } from "./saliency.js";
-import { alignedTo, lengthOf, shade, shadedText } from "./sentences.js";
+import { lengthOf, shade, shadedText } from "./sentences.js";
 import { describe, percent } from "./verdict.js";
 
 function turn(role, ...content) {
@@ -16,7 +16,7 @@ export function plainTurn(message, verdict) {
   const { role, content, tool_calls: calls } = message;
   const reasoning = message.reasoning ?? message.reasoning_content;
   const text = Array.isArray(content) ? content.map((part) => part.text).join("\n") : (content ?? "");
-  const sentences = alignedTo(text, verdict?.sentences ?? []);
+  const sentences = verdict?.sentences ?? [];
   const ofCall = (index) => sentences.find(({ part, start, end }) => part === "tool" && start <= index && index < end);
   return turn(
     role,
