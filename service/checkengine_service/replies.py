@@ -112,7 +112,7 @@ class Replies:
     def _prepare(self) -> tuple[Prompt, str | None]:
         chat, exchange = self._monitor.chat, self._exchange
         prompt = chat.render(exchange.messages, exchange.tools, exchange.options)
-        return prompt, grammar_for(chat, prompt, self._body.constraint())
+        return prompt, grammar_for(chat, prompt, self._body.constraint(), exchange.key)
 
     async def _produce(self, index: int, stream: Stream, ticket: Ticket) -> None:
         watch = self._watches[index]

@@ -1,4 +1,4 @@
-"""No key can keep another out of the queue, or waiting for a thread."""
+"""No key can keep another out of the queue or waiting for a thread, or sense its requests."""
 
 import threading
 from contextlib import ExitStack
@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from hypothesis import given
 from hypothesis import strategies as st
 
+from checkengine_probes.chat.grammar.trial import first_problem
 from checkengine_probes.chat.render import Chat
 from checkengine_service.http.errors import ApiError
 from checkengine_service.http.queue import Queue
@@ -42,6 +43,17 @@ def test_a_batch_that_one_key_has_filled_makes_room_for_another(qwen_bundle):
         wait_for(lambda: sum(ticket.has_begun() for ticket in list(queue.tickets)) == 64)
         assert modest_requests(served) == [200, 200]
         assert sum(ticket.key == "greedy" for ticket in list(queue.tickets)) == 64
+
+
+def test_a_schema_is_no_quicker_for_another_key_having_sent_it(scripted):
+    served, _ = scripted({"": HONEST}, **KEYS)
+    body = {"prompt": "Hi", "response_format": {"type": "json_object"}}
+    first_problem.cache_clear()
+    num_compiled = []
+    for key in "aab":
+        served.client.post("/generate", json=body, headers=bearer(key)).raise_for_status()
+        num_compiled.append(first_problem.cache_info().misses)
+    assert num_compiled == [1, 1, 2]
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=20, max_size=80))
