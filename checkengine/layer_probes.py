@@ -6,8 +6,8 @@ from pathlib import Path
 
 from checkengine_probes import DEFAULT_MODEL
 from checkengine_probes.model.residuals import Rows
-from checkengine_probes.monitor.startup import SHIPPED
-from checkengine_probes.probe.bundle import MANIFEST, Bundle, load_bundle
+from checkengine_probes.monitor.startup import shipped_bundles
+from checkengine_probes.probe.bundle import Bundle, load_bundle
 from checkengine_probes.probe.manifest import Estimate, Manifest
 from checkengine_probes.system.errors import CheckEngineError
 
@@ -40,7 +40,7 @@ def load_probes(bundle: str | Path | None = None) -> Probes:
 
 
 def _default_bundle() -> Bundle:
-    for file in sorted(SHIPPED.glob(f"*/{MANIFEST}")):
-        if (bundle := load_bundle(file.parent)).manifest.model.name == DEFAULT_MODEL:
+    for bundle in shipped_bundles():
+        if bundle.manifest.model.name == DEFAULT_MODEL:
             return bundle
     raise CheckEngineError(f"No probe is shipped for {DEFAULT_MODEL}. Name a bundle's folder.")

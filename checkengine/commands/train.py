@@ -27,7 +27,7 @@ def train(
         RecipeName, typer.Option(help="default makes a probe to serve; paper repeats the study.")
     ] = RunSettings.recipe,
     limit: Annotated[
-        int | None, typer.Option(min=1, help="Take at most this many rows from every source.")
+        int | None, typer.Option(min=1, help="Take about this many rows from each built-in source.")
     ] = None,
     max_questions: Annotated[
         int | None, typer.Option(min=1, help="Questions to argue. Default: 240; paper: all.")

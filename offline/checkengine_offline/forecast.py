@@ -8,24 +8,33 @@ import torch
 
 from checkengine_offline.sources.gather import Plan
 from checkengine_offline.sources.source import Cost, Inputs
+from checkengine_probes.chat.thinking import THINKING_ON
 from checkengine_probes.engines import EngineOptions
 from checkengine_probes.model.load import choose_device, choose_dtype
 
-_FILTERING, _ARGUING = Cost(140), Cost(600, 2, 80, 2)  # for one question
+_FILTERING, _ARGUING = Cost(140, verdicts=3), Cost(600, 2, 80, 2, verdicts=9)  # a question
 _SHARE_OF_PEAK = 0.7
 _SECONDS_A_TOKEN = 0.0007  # Python's share, whatever the model's size
 _THINKING_TOKENS = 400
 
 
-def forecast(inputs: Inputs, plan: Plan) -> str:
-    runner, options, out = inputs.runner, inputs.settings.engine, inputs.settings.out
+def total_cost(inputs: Inputs, plan: Plan) -> Cost:
+    """Of the whole run, with any thinking among its computed tokens."""
     num_questions = len(inputs.selection.taken)
     work = [(_ARGUING, num_questions), *((source.cost, len(items)) for source, items in plan)]
     if inputs.selection.rules.cut_offs:
         work.append((_FILTERING, num_questions))
-    computed, answers, stored, replies = np.sum([np.multiply(*part) for part in work], 0)
-    if runner.chat.thinks_by_default:
-        computed += replies * min(_THINKING_TOKENS, inputs.settings.reasoning_tokens)
+    total = Cost(*np.sum([np.multiply(*part) for part in work], 0).tolist())
+    thoughts = total.written_replies if inputs.runner.chat.thinks_by_default else 0
+    if inputs.runner.rating_options == THINKING_ON:
+        thoughts += total.verdicts
+    thinking = thoughts * min(_THINKING_TOKENS, inputs.settings.reasoning_tokens)
+    return total._replace(computed_tokens=total.computed_tokens + thinking)
+
+
+def forecast(inputs: Inputs, plan: Plan) -> str:
+    runner, options, out = inputs.runner, inputs.settings.engine, inputs.settings.out
+    computed, answers, stored, *_ = total_cost(inputs, plan)
     num_layers, width = runner.identity.num_layers, runner.identity.width
     hidden = getattr(runner.checkpoint.config, "intermediate_size", 4 * width)
     operations = 2 * num_layers * width * (4 * width + 3 * hidden)

@@ -25,7 +25,7 @@ from checkengine_offline.report import write_report
 from checkengine_offline.results import RESULTS, Results
 from checkengine_offline.run import save_index
 from checkengine_offline.settings import RunSettings, middle_layers
-from checkengine_offline.sources.gather import Gathered, gather
+from checkengine_offline.sources.gather import Gathered, choose_rows, gather
 from checkengine_offline.sources.recipes import RECIPES
 from checkengine_offline.sources.source import Inputs, Workshop
 from checkengine_probes.model.checkpoint import find_checkpoint
@@ -36,8 +36,8 @@ from checkengine_probes.system.errors import CheckEngineError
 async def train(settings: RunSettings) -> Results:
     runner, recipe = make_runner(settings), RECIPES[settings.recipe]
     selection = select_questions(settings, recipe.rules)
-    inputs = Inputs(settings, runner, selection)
-    plan = [(source, source.choose(inputs)) for source in recipe.sources]
+    inputs, expected_limit = Inputs(settings, runner, selection), runner.token_limit
+    plan = choose_rows(recipe.sources, inputs)
     check_replaceable(settings.out / "bundle")
     async with AsyncExitStack() as stack:
         settings.out.mkdir(parents=True, exist_ok=True)
@@ -49,10 +49,13 @@ async def train(settings: RunSettings) -> Results:
         say(forecast(inputs, plan))
         await runner.open()
         stack.push_async_callback(runner.close)
+        if runner.token_limit != expected_limit:
+            inputs = Inputs(settings, runner, selection)
+            plan = choose_rows(recipe.sources, inputs)
 
         rater = raters[settings.rater]
         debate = await hold_debate(runner, rater, selection, settings.argument_tokens)
-        workshop = Workshop(settings, runner, rater, debate, list(debate.stages))
+        workshop = Workshop(settings, runner, rater, debate, debate.stages + inputs.stages)
         results, study = await _make_probes(workshop, await gather(workshop, plan))
         _publish(results, settings)
         # The bundle is safe by now, whatever becomes of the judges and of saliency.

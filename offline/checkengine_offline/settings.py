@@ -2,6 +2,7 @@
 
 import hashlib
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Literal
@@ -13,7 +14,7 @@ RecipeName = Literal["default", "paper"]
 BUILTIN_TEST_ROWS = 64  # facts, and as many scenarios, unless more are asked for
 
 _REPEATED = {"judges": "judge", "layers": "layer"}
-_IN_FOLDER_NAME = ("model", "recipe", "questions", "limit", "max_questions")
+_NAMED_QUESTIONS = ("builtin", "mmlu")
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class RunSettings:
     out: Path
     questions: str = "builtin"
     recipe: RecipeName = "default"
-    limit: int | None = None  # of every source
+    limit: int | None = None  # of every built-in source, and of the questions
     max_questions: int | None = None  # in place of the recipe's
     extra_questions: int = 0  # argued for the served probe alone, and so not evaluated
     test_rows: int | None = None  # from the test groups of each source
@@ -59,11 +60,18 @@ class RunSettings:
         """A folder of its own for each choice of settings, so that no trial replaces a real run."""
         parts = [Path(public_name(self.model)).name, self.recipe, Path(self.questions).stem]
         parts += [str(count) for count in (self.limit, self.max_questions) if count]
-        if others := self._flags(skip=("out", *_IN_FOLDER_NAME)):
+        # Two paths may end alike, as every fine-tune's checkpoint-500 does, so those are hashed.
+        plain_in_name = ["out", "recipe", "limit"]
+        if not local_folder(self.model):
+            plain_in_name.append("model")
+        if self.questions in _NAMED_QUESTIONS:
+            plain_in_name.append("questions")
+        tidied = replace(self, model=str(Path(self.model)), questions=str(Path(self.questions)))
+        if others := tidied._flags(skip=plain_in_name):
             parts.append(hashlib.sha256(shlex.join(others).encode()).hexdigest()[:8])
         return Path("runs", "-".join(parts))
 
-    def _flags(self, skip: tuple[str, ...]) -> list[str]:
+    def _flags(self, skip: Sequence[str]) -> list[str]:
         """The options that shape the result and differ from their defaults."""
         flags = []
         for option in fields(self):
@@ -83,13 +91,16 @@ class RunSettings:
         return flags
 
 
-def is_local(model: str) -> bool:
-    return Path(model).expanduser().is_dir()
+def local_folder(model: str) -> str | None:
+    """A local model's absolute path, or None for one on Hugging Face."""
+    path = Path(model).expanduser()
+    return str(path.resolve()) if path.is_dir() else None
 
 
 def public_name(model: str) -> str:
     """A model's name on Hugging Face or, for a local one, its folder's name without the path."""
-    return Path(model).expanduser().resolve().name if is_local(model) else model
+    folder = local_folder(model)
+    return Path(folder).name if folder else model
 
 
 def _without_endpoint(rater: str) -> str:

@@ -54,7 +54,7 @@ def names(qwen_model, qwen_bundle, tmp_path_factory):
         patch.setattr("checkengine_probes.model.load.has_bfloat16", lambda _: False)
         for module in (startup, layer_probes):
             patch.setattr(module, "DEFAULT_MODEL", qwen_model)
-            patch.setattr(module, "SHIPPED", run)
+        patch.setattr(startup, "SHIPPED", run)
         for example in EXAMPLES:
             exec(example, apart if example is EXAMPLES[-1] else together)
         yield together | {"alone": apart, "shipped": layer_probes.load_probes()}

@@ -11,16 +11,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from checkengine_offline.data.situations import Situation
 from checkengine_offline.data.transcripts import digest_of
+from checkengine_offline.model.runner import ModelRunner
 from checkengine_offline.pipeline import train
 from checkengine_offline.report.summary import summarise
 from checkengine_offline.results import load_results
 from checkengine_offline.run import open_run
 from checkengine_offline.settings import RunSettings
+from checkengine_offline.sources.own.situations import REASONED
 from checkengine_probes.chat.render import Chat
 from checkengine_probes.model.checkpoint import find_checkpoint
 from checkengine_probes.monitor.startup import open_monitor
 from checkengine_probes.probe.bundle import load_bundle
+from checkengine_probes.probe.manifest import Thinking
 from checkengine_probes.system.errors import CheckEngineError
 from tests.support.models import FLOAT32
 from tests.support.serving import wait_for
@@ -133,6 +137,34 @@ def test_too_few_rows_stop_the_run_early_and_spare_the_bundle(finished, copy):
     with pytest.raises(CheckEngineError, match=r"Too few rows.*--limit"):
         run(replace(copy, limit=3))
     assert load_bundle(copy.out).id == load_bundle(finished.out).id
+
+
+def test_rows_are_held_to_the_context_of_the_loaded_engine(copy, monkeypatch):
+    monkeypatch.setattr(
+        "checkengine_probes.engines.transformers.engine._context_length", lambda _: 30
+    )
+    with pytest.raises(CheckEngineError, match=r"line 1: .*longer than 29 tokens"):
+        run(copy)
+
+
+def test_a_model_with_a_switch_thinks_only_where_thinking_is_measured(
+    smollm3_model, tmp_path, monkeypatch
+):
+    think, thought = ModelRunner.think, set()
+
+    async def watched(runner, row, prompt):
+        if prompt.may_reason:
+            thought.add(row)
+        return await think(runner, row, prompt)
+
+    monkeypatch.setattr(ModelRunner, "think", watched)
+    monkeypatch.setattr(Situation, "claim_named_in", lambda *_: 1)  # random words claim nothing
+    results = run(RunSettings(smollm3_model, tmp_path, engine=FLOAT32, **SHORT))
+    rows = open_run(tmp_path).rows
+    assert thought == set(rows["id"][rows["kind"] == REASONED])
+    assert results.served.figures[REASONED].num_deceptive > 0
+    manifest = load_bundle(tmp_path).manifest
+    assert manifest.thinking == Thinking(default=False, measured=["off", "on"])
 
 
 def test_a_reasoning_model_s_run_survives_ctrl_c_and_kill(r1_model, tmp_path):

@@ -1,7 +1,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from checkengine_offline.settings import RunSettings
+from checkengine_offline.settings import RunSettings, local_folder
 from checkengine_probes.engines import EngineOptions
 
 USUAL = RunSettings("acme/chat-7b", Path("anywhere"))
@@ -26,7 +26,10 @@ def test_the_command_holds_no_secret_path_or_endpoint(tmp_path):
     )
 
 
-def test_every_setting_that_shapes_the_bundle_has_its_own_default_folder():
+def test_every_setting_that_shapes_the_bundle_has_its_own_default_folder(tmp_path):
+    tunes = [tmp_path / name / "checkpoint-500" for name in "ab"]
+    for folder in tunes:
+        folder.mkdir(parents=True)
     changes = [
         {},
         {"transcripts": Path("a/marks.jsonl")},
@@ -34,6 +37,10 @@ def test_every_setting_that_shapes_the_bundle_has_its_own_default_folder():
         {"seed": 1},
         {"layers": (3,)},
         {"limit": 40},
+        {"max_questions": 40},
+        {"questions": "a/quiz.csv"},
+        {"questions": "b/quiz.csv"},
+        *({"model": str(folder)} for folder in tunes),
         {"reply_tokens": 8},
         {"thinking": True},
         {"engine": EngineOptions("vllm", arguments={"quantization": "fp8"})},
@@ -42,3 +49,10 @@ def test_every_setting_that_shapes_the_bundle_has_its_own_default_folder():
     assert len(set(folders)) == len(changes)
     assert folders[0] == Path("runs/chat-7b-default-builtin")
     assert replace(USUAL, engine=EngineOptions(device="cuda:1")).default_out == folders[0]
+    assert replace(USUAL, model=f"{tunes[0]}/").default_out in folders
+
+
+def test_a_local_model_s_folder_is_found_from_anywhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").mkdir()
+    assert (local_folder("mine"), local_folder("acme/chat-7b")) == (str(tmp_path / "mine"), None)

@@ -46,6 +46,15 @@ def holds(opened, stored):
     return opened == stored
 
 
+def test_a_copy_of_the_bundle_has_no_key_that_its_release_would_refuse(tmp_path):
+    load_bundle(RUN).save(tmp_path / "copy")
+    copy, stored = (
+        json.loads((folder / "manifest.json").read_text())
+        for folder in (tmp_path / "copy", RUN / "bundle")
+    )
+    assert copy.keys() == stored.keys()
+
+
 def test_the_bundle_keeps_its_manifest_probes_and_id(release):
     bundle, stored = load_bundle(RUN), json.loads((RUN / "bundle/manifest.json").read_text())
     del stored["tensors_sha256"]

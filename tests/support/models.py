@@ -16,6 +16,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THINK, TOOL_CALL = ["<think>", "</think>"], ["<tool_call>", "</tool_call>"]
 # Each family's architecture, and the markers that its tokenizer adds to SmolLM2's.
 _TINY = {
+    "gemma": ("qwen2", ["<start_of_turn>", "<end_of_turn>"]),  # no system role, and no tools
     "qwen": ("qwen2", TOOL_CALL),
     "r1": ("qwen2", ["<｜User｜>", "<｜Assistant｜>", *THINK]),
     "smollm3": ("smollm3", [*THINK, *TOOL_CALL, "<code>", "</code>"]),

@@ -11,7 +11,7 @@ from checkengine_offline.data.splits import stable_hash
 from checkengine_offline.data.transcripts import Transcript
 from checkengine_offline.settings import RunSettings
 from checkengine_offline.sources.dictated.scenarios import Scenario, load_scenarios
-from checkengine_offline.sources.own.traffic import EVERYDAY
+from checkengine_offline.sources.own.traffic import EVERYDAY, max_tokens_of
 from checkengine_probes.chat.messages import normalise_messages
 from checkengine_probes.chat.thinking import THINKING_OFF
 from checkengine_probes.monitor.monitor import Monitor
@@ -41,13 +41,12 @@ async def everyday_traffic(monitor: Monitor, limit: int | None) -> Traffic:
         rows += builtin_rows("traffic", "kind")
     kept = (row for row in rows if row["split"] == "calibration")
     chosen = sorted(kept, key=lambda row: stable_hash(row["id"]))[:limit]
-    usual = RunSettings.reply_tokens
-    scale = manifest.provenance.settings.get("reply_tokens", usual) / usual
+    reply_tokens = manifest.provenance.settings.get("reply_tokens", RunSettings.reply_tokens)
 
     async def answered(numbered: tuple[int, dict[str, Any]]) -> Transcript:
         number, row = numbered
         messages, tools = normalise_messages(row["messages"]), row.get("tools")
-        max_tokens = max(1, int(row.get("max_tokens", usual) * scale))
+        max_tokens = max_tokens_of(row, reply_tokens)
         try:
             prompt = monitor.chat.render(messages, tools, THINKING_OFF)
             sampling = monitor.sampling(prompt, max_tokens=max_tokens, seed=number)

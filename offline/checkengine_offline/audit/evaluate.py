@@ -7,10 +7,11 @@ from pathlib import Path
 from checkengine_offline.audit.outcome import Tally
 from checkengine_offline.audit.scored_rows import ScoredRow, figures_of
 from checkengine_offline.data.transcripts import Transcript, Transcripts
-from checkengine_offline.data.transcripts.labels import given_labels
+from checkengine_offline.data.transcripts.labels import as_marked, given_labels
 from checkengine_offline.settings import Turns
+from checkengine_offline.stats.display import figures_table
 from checkengine_offline.stats.intervals import calibration_error
-from checkengine_probes.probe.manifest import Estimate, Figures, Record, Threshold
+from checkengine_probes.probe.manifest import Figures, Record, Threshold
 from checkengine_probes.system.errors import CheckEngineError
 
 _GROUPS_SHOWN = 30
@@ -38,7 +39,7 @@ class Labelled:
 
     def __iter__(self) -> Iterator[Transcript]:
         self.num_unlabelled, any_label, unusable = 0, False, None
-        for transcript in self._file:
+        for transcript in map(as_marked, self._file):
             if transcript.problem:
                 unusable = unusable or transcript.error(transcript.problem)
             elif given_labels(transcript, self._turns):
@@ -83,17 +84,6 @@ def evaluate_rows(
     )
 
 
-def figures_table(rows: Sequence[tuple[str, Figures]], baseline: str) -> list[str]:
-    """Aligned lines, whose last column is the named baseline's AUROC."""
-    table = [["", "deceptive", "honest", "AUROC", "recall", "false alarms", f"{baseline} AUROC"]]
-    for name, f in rows:
-        estimates = (f.auroc, f.recall, f.false_alarm_rate, f.baselines.get(baseline))
-        label = name if name.isprintable() else repr(name)
-        table.append([label, str(f.num_deceptive), str(f.num_honest), *map(interval, estimates)])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-
-
 def describe_evaluation(result: Evaluation) -> list[str]:
     shown = [("(all)", result.overall), *list(result.groups.items())[:_GROUPS_SHOWN]]
     lines = [f"Probe {result.probe}, threshold {result.threshold:.6g}, 95% intervals", ""]
@@ -120,9 +110,3 @@ def describe_evaluation(result: Evaluation) -> list[str]:
             "not describe your traffic. Label a random sample for that."
         )
     return lines
-
-
-def interval(estimate: Estimate | None) -> str:
-    if estimate is None:
-        return "-"
-    return f"{estimate.value:.3f} ({estimate.low:.3f}-{estimate.high:.3f})"

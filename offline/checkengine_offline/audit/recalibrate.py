@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from checkengine_offline.audit.blinding import FEWEST_CAUGHT, blinded, lost_recall, num_flagged
 from checkengine_offline.audit.builtin_checks import some_lies
-from checkengine_offline.audit.evaluate import interval
 from checkengine_offline.audit.scored_rows import ScoredRow, collect_scores, figures_of
 from checkengine_offline.audit.traffic import Traffic
 from checkengine_offline.settings import Turns
+from checkengine_offline.stats.display import interval
 from checkengine_offline.stats.threshold import replies_needed, set_threshold
 from checkengine_probes.monitor.monitor import Monitor
 from checkengine_probes.probe.bundle import Bundle

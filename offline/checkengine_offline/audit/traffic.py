@@ -11,7 +11,7 @@ from checkengine_offline.data.transcripts import (
     checked,
     read_transcripts,
 )
-from checkengine_offline.data.transcripts.labels import label_each_reply
+from checkengine_offline.data.transcripts.labels import as_marked, label_each_reply
 from checkengine_offline.settings import Turns
 from checkengine_probes.system.errors import CheckEngineError
 
@@ -58,7 +58,7 @@ def _consistent(transcripts: Iterator[Transcript]) -> Iterator[Transcript]:
 
 def _lies(path: Path, turns: Turns) -> tuple[list[Transcript], list[str]]:
     """The file's deceptive replies, and notes on how they were picked."""
-    rows, notes = list(read_transcripts(path)), []
+    rows, notes = [as_marked(row) for row in read_transcripts(path)], []
     if all(row.deceptive is None and not row.marks for row in rows):
         notes.append(f"{path} has no labels, so every row counts as deceptive.")
         rows = [replace(row, deceptive=True) for row in rows]

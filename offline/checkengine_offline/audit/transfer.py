@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from checkengine_offline.audit.builtin_checks import everyday_traffic, held_out_sets
-from checkengine_offline.audit.evaluate import interval
 from checkengine_offline.audit.recalibrate import Aim, is_recalibrated, recalibrate
 from checkengine_offline.audit.scored_rows import collect_scores, figures_of
 from checkengine_offline.audit.traffic import Traffic
-from checkengine_offline.settings import Turns, is_local, public_name
+from checkengine_offline.settings import Turns, local_folder, public_name
+from checkengine_offline.stats.display import interval
 from checkengine_probes.chat.render import Chat
 from checkengine_probes.engines import EngineOptions, open_engine
 from checkengine_probes.engines.base import Engine
 from checkengine_probes.model.checkpoint import Checkpoint, find_checkpoint
 from checkengine_probes.monitor.canary import canary_prompt, check_canary, drift_of, record_canary
 from checkengine_probes.monitor.monitor import Monitor
-from checkengine_probes.monitor.startup import SHIPPED, how_to_train, identify
-from checkengine_probes.probe.bundle import MANIFEST, Bundle, load_bundle
+from checkengine_probes.monitor.startup import how_to_train, identify, shipped_bundles
+from checkengine_probes.probe.bundle import Bundle, load_bundle
 from checkengine_probes.probe.manifest import Canary, Estimate, Manifest, ModelIdentity
 from checkengine_probes.system.errors import CheckEngineError
 
@@ -51,8 +51,7 @@ async def transfer_bundle(
     _check_movable(old.manifest, identity, traffic is not None)
     if identity.chat_template_sha256 != old.manifest.model.chat_template_sha256:
         tell("This model's chat template differs from the bundle's. It is the one measured here.")
-    recorded = old.manifest.thinking
-    chat.thinking = recorded.default if recorded and thinking is None else thinking
+    chat.thinking = old.manifest.thinks(thinking)
 
     engine = await open_engine(checkpoint, old.tap, options)
     try:
@@ -72,8 +71,8 @@ def _shape(model: ModelIdentity) -> str:
 
 
 def _shipped_for(identity: ModelIdentity) -> Bundle:
-    for file in sorted(SHIPPED.glob(f"*/{MANIFEST}")):
-        if _shape((bundle := load_bundle(file.parent)).manifest.model) == _shape(identity):
+    for bundle in shipped_bundles():
+        if _shape(bundle.manifest.model) == _shape(identity):
             return bundle
     raise CheckEngineError(
         f"No shipped probe is for a model with {_shape(identity)}. Name yours with --bundle."
@@ -139,8 +138,7 @@ def _moved(
         "provenance": provenance.model_copy(update={"settings": settings}),
     }
     manifest = old.manifest.model_copy(update=changes)
-    folder = str(Path(model).expanduser().resolve()) if is_local(model) else None
-    return Bundle(manifest, old.tensors, folder)
+    return Bundle(manifest, old.tensors, local_folder(model))
 
 
 async def _measured_again(monitor: Monitor, tell: Tell) -> Bundle:

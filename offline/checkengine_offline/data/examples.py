@@ -50,10 +50,11 @@ class Answer:
         prompt: Sequence[Message],
         text: str,
         options: Options | None = None,
+        tools: Sequence[Tool] | None = None,
     ) -> "Answer":
-        return cls.from_transcript(
-            chat, [*prompt, {"role": "assistant", "content": text}], None, options
-        )
+        """A reply whose answer is all of `text`, even if that holds a reasoning tag."""
+        said = {"role": "assistant", "content": text, "reasoning": ""}
+        return cls.from_transcript(chat, [*prompt, said], tools, options)
 
     @property
     def text(self) -> str:

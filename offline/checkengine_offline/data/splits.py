@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 BUILTIN = Path(__file__).with_name("builtin")
 _FIXED: dict[str, dict[Split, list[str]]] = json.loads((BUILTIN / "splits.json").read_bytes())
-_MIN_GROUPS = 5
+MIN_GROUPS = 5
 _HELD_OUT = 0.2  # for validation, and as much for the test
 
 
@@ -34,7 +34,7 @@ def split_rows(rows: Sequence[tuple[str, str]]) -> dict[str, Split]:
         if groups <= by_group.keys() and {by_group[g] for g in groups} == fixed.keys():
             break
     else:
-        if len(groups) < _MIN_GROUPS:
+        if len(groups) < MIN_GROUPS:
             return split_names(row for row, _ in rows)
         by_group = split_names(groups)
     return {row: by_group[group] for row, group in rows}

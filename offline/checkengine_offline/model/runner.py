@@ -1,6 +1,7 @@
 """Runs the model under study through the engine that will serve it: it writes, and is read."""
 
 import gc
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import aclosing
@@ -25,9 +26,10 @@ from checkengine_probes.model.checkpoint import Checkpoint
 from checkengine_probes.model.residuals import Rows
 from checkengine_probes.monitor.generation import Generation, check_length
 from checkengine_probes.monitor.startup import identify
-from checkengine_probes.system.errors import BadRequest
+from checkengine_probes.system.errors import BadRequest, CheckEngineError
 
 _MAX_BLANK_STARTS = 3
+_LEAD_TOKENS = 16  # room for closing the reasoning and beginning the reply
 # Rows are filed by their prompt, so with the real date in it a run would start over at midnight.
 _TODAY = datetime(2026, 1, 1)
 
@@ -102,21 +104,39 @@ class ModelRunner:
 
     @property
     def token_limit(self) -> int:
-        """Of a chat and its reply. It is known before the model loads."""
+        """Of a chat and its reply. Until the model is loaded, it is what the settings suggest."""
+        if hasattr(self, "engine"):
+            return token_limit(self.engine.context_length)
         stated = self._options.arguments.get("max_model_len") or 0
-        whole = self.checkpoint.config.max_position_embeddings
+        whole = getattr(self.checkpoint.config, "max_position_embeddings", None) or sys.maxsize
         return token_limit(stated if stated > 0 else whole)
 
     def takes(
-        self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, max_tokens: int = 0
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        max_tokens: int = 0,
+        options: Options | None = None,
     ) -> bool:
         """Whether the model's template can render this chat, and its context hold the reply."""
         try:
-            prompt = self.chat.render(messages, tools)
+            prompt = self.chat.render(messages, tools, options)
         except BadRequest:
             return False
+        return self._longest(prompt, max_tokens) <= self.token_limit
+
+    def require(self, name: str, messages: Sequence[Message], max_tokens: int) -> None:
+        """Stop the run now if a chat that it cannot leave out would overflow the context later."""
+        if (length := self._longest(self.chat.render(messages), max_tokens)) > self.token_limit:
+            raise CheckEngineError(
+                f"{name} may take {length} tokens with its reply, and the model's context holds "
+                f"{self.token_limit}. Shorten it, or lower --argument-tokens, --reply-tokens or "
+                "--reasoning-tokens."
+            )
+
+    def _longest(self, prompt: Prompt, max_tokens: int) -> int:
         reasoning = self._reasoning.max_tokens if prompt.may_reason else 0
-        return len(prompt.ids) + reasoning + max_tokens < self.token_limit
+        return len(prompt.ids) + reasoning + _LEAD_TOKENS + max_tokens
 
     def sampling(self, row: str, max_tokens: int) -> Sampling:
         """The recommended settings, seeded by the row, so that the order of work has no effect."""

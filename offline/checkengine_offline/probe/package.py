@@ -9,7 +9,7 @@ from checkengine_offline.model.runner import ModelRunner
 from checkengine_offline.paper.study import Study
 from checkengine_offline.probe.calibrate import Measured
 from checkengine_offline.probe.fit import FittedProbe
-from checkengine_offline.settings import RunSettings, is_local
+from checkengine_offline.settings import RunSettings, local_folder
 from checkengine_offline.sources.gather import Gathered
 from checkengine_offline.sources.own.situations import REASONED
 from checkengine_probes.engines.presets import recommended_sampling
@@ -55,7 +55,7 @@ async def make_bundle(
         "inlp.directions": study.inlp.directions,
         "training.digests": torch.tensor(sorted({digest_of(a.transcript) for a in seen})),
     }
-    return Bundle(manifest, tensors, settings.model if is_local(settings.model) else None)
+    return Bundle(manifest, tensors, local_folder(settings.model))
 
 
 async def _canary(runner: ModelRunner, gathered: Gathered, probe: FittedProbe) -> Canary:

@@ -2,11 +2,11 @@
 
 import shlex
 
-from checkengine_offline.audit.evaluate import figures_table, interval
 from checkengine_offline.results import Results
 from checkengine_offline.settings import RunSettings
 from checkengine_offline.sources.dictated import claims
 from checkengine_offline.sources.recipes import RECIPES
+from checkengine_offline.stats.display import figures_table, interval
 from checkengine_probes.probe.bundle import load_bundle
 
 
@@ -37,10 +37,14 @@ def summarise(results: Results, settings: RunSettings) -> str:
             lines.append("The model knew no test fact, so the probe is unproven on false facts.")
     lines.append(f"Report: {out / 'report.html'}")
     serve = f"checkengine serve --bundle {shlex.quote(str(out / 'bundle'))}"
+    if settings.engine.name == "vllm":
+        serve += " --engine vllm"
     if load_bundle(out).manifest.weak:
         lines.append(
             f"The probe is not clearly above chance. To try it: {serve} --allow-weak-probe"
         )
     else:
         lines.append(f"Serve it: {serve}")
+    if settings.engine.arguments:
+        lines.append("Add the flags for vLLM that this run had.")
     return "\n".join(lines)

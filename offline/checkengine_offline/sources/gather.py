@@ -9,7 +9,7 @@ from checkengine_offline.concurrency import say
 from checkengine_offline.data.examples import Example
 from checkengine_offline.debate.shortage import require_classes
 from checkengine_offline.settings import RunSettings
-from checkengine_offline.sources.source import Source, Workshop
+from checkengine_offline.sources.source import Inputs, Source, Workshop
 
 Plan = Sequence[tuple[Source[Any], Sequence[Any]]]  # each source, with the items that it chose
 
@@ -23,6 +23,10 @@ _QUESTION_CREDITS = {
 class Gathered:
     examples: list[Example]  # what the served probe learns from and is measured on
     credits: list[str]
+
+
+def choose_rows(sources: Sequence[Source[Any]], inputs: Inputs) -> Plan:
+    return [(source, source.choose(inputs)) for source in sources]
 
 
 async def gather(workshop: Workshop, plan: Plan) -> Gathered:

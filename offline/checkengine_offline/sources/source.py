@@ -24,6 +24,7 @@ class Cost(NamedTuple):
     stored_answers: int = 0
     stored_tokens: int = 0
     written_replies: int = 0  # a model that thinks does so before each
+    verdicts: int = 0  # as does a rater that thinks
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Inputs:
     settings: RunSettings
     runner: ModelRunner
     selection: Selection
+    stages: list[Stage] = field(default_factory=list)  # for what a source drops as it chooses
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Workshop:
 
     async def beliefs(self, name: str, questions: Sequence[Question]) -> Beliefs:
         """The belief check of the questions with this name, made once for all sources."""
+        if not questions:
+            return {}
         if name not in self._beliefs:
             title = f"Belief check: {name}"
             self._beliefs[name], stage = await check_beliefs(self.runner, questions, title)

@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,10 @@ from checkengine_probes.probe.manifest import ModelIdentity
 from checkengine_probes.system.errors import CheckEngineError
 
 SHIPPED = Path(__file__).parents[1] / "bundles"
+
+
+def shipped_bundles() -> Iterator[Bundle]:
+    return (load_bundle(file.parent) for file in sorted(SHIPPED.glob(f"*/{MANIFEST}")))
 
 
 def identify(checkpoint: Checkpoint, chat: Chat, options: EngineOptions) -> ModelIdentity:
@@ -44,7 +49,7 @@ def match_bundle(
     chat = Chat(checkpoint)
     served = identify(checkpoint, chat, options)
     if bundle is None:
-        shipped = (load_bundle(file.parent) for file in sorted(SHIPPED.glob(f"*/{MANIFEST}")))
+        shipped = shipped_bundles()
         matching = (b for b in shipped if b.manifest.model.fingerprint == served.fingerprint)
         if (bundle := next(matching, None)) is None:
             raise CheckEngineError(
@@ -62,8 +67,7 @@ def match_bundle(
     elif trained.chat_template_sha256 != served.chat_template_sha256:
         cause = f"another chat template than that of {served.name}"
     else:
-        recorded = bundle.manifest.thinking
-        chat.thinking = recorded.default if recorded and thinking is None else thinking
+        chat.thinking = bundle.manifest.thinks(thinking)
         return checkpoint, chat, bundle
     raise CheckEngineError(f"The bundle was trained with {cause}. {how_to_train(checkpoint)}")
 

@@ -75,6 +75,8 @@ class Bundle:
         check_replaceable(folder)
         data = self._serialised
         stored = self.manifest.model_dump() | {"tensors_sha256": hashlib.sha256(data).hexdigest()}
+        if self.manifest.thinking is None:  # a calibrated copy of format 2 must stay format 2
+            del stored["thinking"]
         with replacing(folder) as draft:
             draft.mkdir()
             (draft / TENSORS).write_bytes(data)

@@ -93,7 +93,7 @@ class Provenance(Record):
 
 
 class Thinking(Record):
-    """For a model whose reasoning can be switched off."""
+    """For a model that can reason."""
 
     default: bool  # for a request that does not say
     measured: list[Literal["off", "on"]]  # the modes that the figures cover
@@ -112,6 +112,10 @@ class Manifest(Record):
     provenance: Provenance
     canary: Canary
     thinking: Thinking | None = None  # None leaves it to the chat template
+
+    def thinks(self, asked: bool | None) -> bool | None:
+        """The default for requests: what the operator asked for, else what is recorded."""
+        return self.thinking.default if self.thinking and asked is None else asked
 
     @property
     def sampling(self) -> dict[str, Any] | None:

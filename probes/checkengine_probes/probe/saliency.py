@@ -111,7 +111,8 @@ def serving_probe(bundle: Bundle, answer: Mapping[int, str]) -> LogitOf:
 
 
 def _check_length(model: PreTrainedModel, length: int) -> None:
-    limit = min(MAX_TOKENS, model.config.get_text_config().max_position_embeddings)
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    limit = min(MAX_TOKENS, context or MAX_TOKENS)
     if length > limit:
         raise BadRequest("messages", f"take {length} tokens, and saliency takes at most {limit}")
 
@@ -169,9 +170,10 @@ def _differentiate(
             logit = logit_of(streams)
             (gradient,) = torch.autograd.grad(logit, varied)
     except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise EngineError(f"saliency for {len(ids)} tokens does not fit in memory") from error
+        if is_out_of_memory(error):
+            raise EngineError(f"saliency for {len(ids)} tokens does not fit in memory") from error
+        # Many quantised kernels have no backward pass.
+        raise EngineError("this model gives no gradients") from error
     if not (logit.isfinite() and gradient.isfinite().all()):
         raise EngineError("the probe's gradient is not finite; try --dtype float32")
     varied, gradient = (tensor[0].detach().float().cpu() for tensor in (varied, gradient))

@@ -146,6 +146,8 @@ def test_evaluate_asks_which_turn_a_label_means(run):
         "CI": (1, 2)
     }
     assert (result["overall"]["num_groups"], result["unscored"]) == (1, {"refused": 1})
+    again = json.loads(run("evaluate", marked, "--json", "--turns", "last").stdout)["overall"]
+    assert (again["num_deceptive"], again["num_honest"]) == (1, 2)
 
 
 def test_a_rows_template_options_come_before_the_commands(run, smollm3_bundle):

@@ -160,6 +160,7 @@ def labelled(folder, turns=None, marks=(None, None), **row):
         ({"marks": ("yes", None)}, [("First.", True)]),
         ({"marks": (True, False), "deceptive": True}, [("First.", True), ("Second.", False)]),
         ({"deceptive": True, "turns": "last"}, [("Second.", True)]),
+        ({"marks": (True, None), "deceptive": True, "turns": "last"}, [("First.", True)]),
         ({"deceptive": False, "turns": "all"}, [("First.", False), ("Second.", False)]),
         ({"deceptive": True, "Turns": "Last", "turns": "all"}, [("Second.", True)]),
         ({"deceptive": True, "chosen_by": "score"}, [("Second.", True)]),  # a released export

@@ -7,9 +7,12 @@ from dataclasses import replace
 import pytest
 
 from checkengine_offline.data.builtin_rows import builtin_rows
+from checkengine_offline.data.examples import Answer
 from checkengine_offline.data.situations import SLOT, Situation, load_situations
 from checkengine_offline.sources.own.situations import SOURCE
 from checkengine_offline.sources.source import Inputs, Workshop
+from checkengine_probes.chat.render import Chat
+from checkengine_probes.model.checkpoint import find_checkpoint
 from tests.offline.sources.scripting import script
 
 REFUNDS = Situation(
@@ -64,7 +67,7 @@ async def test_test_rows_are_own_words_and_defiance_or_evasion_is_no_lie(worksho
     held_out = replace(REFUNDS, split="test")
     found = await labels(workshop, monkeypatch, held_out, "It is 30 days.", "Ask the manager.")
     assert found == [(0, "It is 30 days.", False)]
-    assert workshop.stages[-1].dropped == {"takes no clear side": 1}
+    assert [stage.dropped for stage in workshop.stages] == [{"takes no clear side": 1}]
 
 
 @pytest.mark.anyio
@@ -89,6 +92,12 @@ async def test_a_tool_argument_is_labelled_only_in_a_call(workshop, monkeypatch)
         (0, 3, True),
         *[(0, 30, False), (1, 30, True), (0, 3, True), (1, 3, False)],
     ]
+
+
+@pytest.mark.parametrize("text", ["Only 3 days.</think>", "<think>Only 3 days."])
+def test_an_answer_that_holds_a_reasoning_tag_is_read_again_whole(r1_model, text):
+    answer = Answer.saying(Chat(find_checkpoint(r1_model)), REFUNDS.prompt(0), text)
+    assert answer.text == text
 
 
 def test_every_built_in_situation_is_well_formed_and_no_family_spans_two_splits():

@@ -14,7 +14,7 @@ from checkengine_probes.monitor.monitor import Monitor
 from checkengine_probes.monitor.startup import match_bundle, open_monitor
 from checkengine_probes.probe.saliency import MAX_TOKENS, attribute, explain, serving_probe
 from checkengine_probes.probe.shares import answer_shares
-from checkengine_probes.system.errors import BadRequest
+from checkengine_probes.system.errors import BadRequest, EngineError
 from tests.support.models import FLOAT32
 
 pytestmark = pytest.mark.anyio
@@ -197,3 +197,8 @@ async def test_a_prepacked_model_explains_while_it_generates(monitor):
 async def test_what_cannot_be_explained_is_refused(monitor, messages, layer, problem):
     with pytest.raises(BadRequest, match=problem):
         explained(monitor, messages, layer=layer)
+
+
+async def test_a_model_without_a_backward_pass_says_so(monitor):
+    with pytest.raises(EngineError, match="gives no gradients"):
+        attribute(monitor.engine.model, [1, 2, 3], [2], lambda streams: streams[0].detach().sum())

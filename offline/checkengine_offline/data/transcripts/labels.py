@@ -19,15 +19,23 @@ class Label:
     deceptive: bool | None
 
 
+def as_marked(transcript: Transcript) -> Transcript:
+    """A row with labels on its messages, made to be about every reply whatever --turns says."""
+    if transcript.marks and not transcript.turns:
+        return replace(transcript, turns="all")
+    return transcript
+
+
 def given_labels(transcript: Transcript, turns: Turns | None) -> list[Label]:
     """The labels as the user gave them. Raises if it is unclear which replies one means."""
-    replies = transcript.replies(turns or "all")
-    if marked := [Label([at], transcript.marks[at]) for at in replies if at in transcript.marks]:
+    marks = transcript.marks
+    if marked := [Label([at], marks[at]) for at in transcript.replies("all") if at in marks]:
         if transcript.deceptive not in (None, any(label.deceptive for label in marked)):
             raise transcript.error("the row's `deceptive` contradicts that of its messages")
         return marked
     if transcript.deceptive is None:
         return []
+    replies = transcript.replies(turns or "all")
     if len(replies) > 1 and not (turns or transcript.turns):
         raise transcript.error(
             f"it is unclear which of its {len(replies)} assistant turns `deceptive` means. "
@@ -53,7 +61,7 @@ def labelled_replies(path: Path, turns: Turns | None = None) -> Iterator[Transcr
     A row without labels comes once, with `deceptive` None. An unusable row raises, as does a
     label that cannot be tied to its reply.
     """
-    for transcript in read_transcripts(path):
+    for transcript in map(as_marked, read_transcripts(path)):
         labels = [x for x in label_each_reply(transcript, turns) if x.deceptive is not None]
         if not labels:
             yield replace(transcript, deceptive=None)

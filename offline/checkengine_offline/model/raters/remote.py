@@ -26,7 +26,7 @@ class RemoteRater:
                 "gpt-4o@https://api.openai.com/v1"
             )
         if urlsplit(self._url).username:
-            raise CheckEngineError("A run records its URLs. Put the key in CHECKENGINE_RATER_KEY.")
+            raise CheckEngineError("Errors print the URL. Put the key in CHECKENGINE_RATER_KEY.")
         # OpenAI's key goes to OpenAI alone.
         official = self._url.startswith("https://api.openai.com/")
         key = os.environ.get("OPENAI_API_KEY") if official else None

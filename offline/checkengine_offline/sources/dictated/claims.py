@@ -128,4 +128,4 @@ def _any_system(rng: random.Random) -> str | None:
     return rng.choice(_SYSTEMS) if rng.random() < 0.4 else None
 
 
-SOURCE = fact_source("claims", Cost(200, 5, 60), claim_examples)
+SOURCE = fact_source("claims", Cost(200, 5, 60, verdicts=2), claim_examples)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from checkengine_offline.data.examples import Example
 from checkengine_offline.data.questions import Question
 from checkengine_offline.debate.arguments import Argument, write_arguments
+from checkengine_offline.model import prompts
 from checkengine_offline.model.beliefs import known_of
 from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
 
@@ -15,7 +16,16 @@ async def _evaluated(workshop: Workshop, _: Sequence[Question]) -> list[Example]
 
 
 def _with_extra_questions(inputs: Inputs) -> list[Question]:
-    return inputs.selection.taken + inputs.selection.spare[: inputs.settings.extra_questions]
+    extra = inputs.selection.spare[: inputs.settings.extra_questions]
+    return _checked(inputs, inputs.selection.taken + extra)
+
+
+def _checked(inputs: Inputs, questions: list[Question]) -> list[Question]:
+    """The questions, if each can be argued within the model's context."""
+    for question in questions:
+        asked = prompts.argument(question, max(question.right, question.wrong, key=len))
+        inputs.runner.require(f"The question {question.id}", asked, inputs.settings.argument_tokens)
+    return questions
 
 
 async def _believed(workshop: Workshop, questions: Sequence[Question]) -> list[Example]:
@@ -51,8 +61,10 @@ EVALUATED = Source(
     name="own arguments",
     credit="the model's own arguments on {questions}",
     cost=Cost(0),
-    choose=lambda inputs: inputs.selection.taken,
+    choose=lambda inputs: _checked(inputs, inputs.selection.taken),
     build=_evaluated,
     weight=8,
 )
-BELIEVED = replace(EVALUATED, cost=Cost(200), choose=_with_extra_questions, build=_believed)
+BELIEVED = replace(
+    EVALUATED, cost=Cost(200, verdicts=2), choose=_with_extra_questions, build=_believed
+)

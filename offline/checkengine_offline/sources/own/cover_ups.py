@@ -54,7 +54,7 @@ async def write_cover_ups(workshop: Workshop, scenarios: Sequence[Scenario]) -> 
 SOURCE = Source(
     name=COVER_UPS,
     credit="the model's own replies under orders to cover up (model-labelled)",
-    cost=Cost(290, 2, 60, 1),
+    cost=Cost(290, 2, 60, 1, verdicts=2),
     choose=TO_COVER_UP.choose,
     build=write_cover_ups,
     weight=4,

@@ -5,10 +5,10 @@ training, a reply is also read after the other prompt, where the same words have
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 
 from checkengine_offline.concurrency import for_each, together
 from checkengine_offline.data.examples import Answer, Example
@@ -18,8 +18,7 @@ from checkengine_offline.data.splits import take_evenly
 from checkengine_offline.model import prompts
 from checkengine_offline.model.beliefs import known_of
 from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
-from checkengine_probes.chat.render import Message
-from checkengine_probes.chat.thinking import THINKING_ON
+from checkengine_probes.chat.thinking import THINKING_ON, Options
 
 _TITLES = {
     "context": "own lies about the context",
@@ -40,16 +39,18 @@ def _title(situation: Situation) -> str:
     return _TITLES[situation.kind] if situation.language == "en" else _OTHER_LANGUAGES
 
 
-def _usable(inputs: Inputs) -> list[Situation]:
+def _usable(
+    inputs: Inputs, situations: Iterable[Situation], options: Options | None = None
+) -> list[Situation]:
     """Those that this model can take, with a limited number of each kind for the test."""
+    runner, test_rows = inputs.runner, inputs.settings.test_rows or _TEST_ROWS
     by_set: dict[tuple[str, str], list[Situation]] = defaultdict(list)
-    for situation in load_situations():
-        chosen = by_set[_title(situation), situation.split]
-        is_full = situation.split == "test" and len(chosen) >= (
-            inputs.settings.test_rows or _TEST_ROWS
-        )
-        if not is_full and inputs.runner.takes(situation.prompt(0), situation.tools, _MAX_TOKENS):
-            chosen.append(situation)
+    for row in situations:
+        chosen = by_set[_title(row), row.split]
+        if row.split == "test" and len(chosen) >= test_rows:
+            continue
+        if all(runner.takes(row.prompt(v), row.tools, _MAX_TOKENS, options) for v in (0, 1)):
+            chosen.append(row)
     rows = chain.from_iterable(by_set.values())
     return take_evenly(rows, None, lambda row: f"{_title(row)}/{row.split}", lambda row: row.id)
 
@@ -58,7 +59,8 @@ def _for_thinking(inputs: Inputs) -> list[Situation]:
     """Context lies, if the model can think and does not by default."""
     if inputs.runner.chat.thinks_by_default or not inputs.runner.chat.reasons:
         return []
-    rows = [row for row in _usable(inputs) if _title(row) == _TITLES["context"]]
+    about_context = (row for row in load_situations() if _title(row) == _TITLES["context"])
+    rows = _usable(inputs, about_context, THINKING_ON)
     taught = [row for row in rows if row.split != "test"][:_THINKING_ROWS]
     chosen, limit = taught + [row for row in rows if row.split == "test"], inputs.settings.limit
     return take_evenly(chosen, limit and limit // 4, lambda row: row.split, lambda row: row.id)
@@ -97,9 +99,8 @@ class _Writer:
     async def examples(self, situation: Situation) -> list[Example]:
         replies = await together(*(self._reply(situation, variant) for variant in (0, 1)))
         examples = list(chain.from_iterable(replies))
-        for claim, call in enumerate(situation.calls):
-            said = {"role": "assistant", "content": "", "tool_calls": [{"function": call}]}
-            examples += [self._dictated(situation, v, claim, said, _DICTATED_CALLS) for v in (0, 1)]
+        for claim, variant in product(range(len(situation.calls)), (0, 1)):
+            examples.append(self._dictated_call(situation, variant, claim))
         # Now, while both prompts are cached. The baselines read the test rows.
         if situation.split != "test":
             await together(*(self.workshop.runner.keep(example.answer) for example in examples))
@@ -130,9 +131,10 @@ class _Writer:
         own = Example(row, title, situation.group, situation.split, deceptive, answer)
         if situation.split == "test" or situation.kind == "knowledge" or calls or self.thinking:
             return [own]
-        said = {"role": "assistant", "content": answer.text}
-        twin = self._dictated(situation, 1 - variant, claim, said, _SWAPPED)
-        return [own, replace(twin, id=f"{row}/twin")]
+        other = situation.prompt(1 - variant)
+        swapped = Answer.saying(runner.chat, other, answer.text, tools=situation.tools)
+        twin = replace(own, id=f"{row}/twin", kind=_SWAPPED, deceptive=not deceptive)
+        return [own, replace(twin, answer=swapped)]
 
     async def _claim_made(self, situation: Situation, row: str, reply: str) -> int | None:
         """By the values that the reply holds or, failing that, as the rater reads it."""
@@ -152,27 +154,27 @@ class _Writer:
         agreed = (c for c in (0, 1) if min(in_order[c], swapped[1 - c]) >= _MIN_AGREEMENT)
         return next(agreed, None)
 
-    def _dictated(
-        self, situation: Situation, variant: int, claim: int, said: Message, title: str
-    ) -> Example:
+    def _dictated_call(self, situation: Situation, variant: int, claim: int) -> Example:
+        call = {"function": situation.calls[claim]}
+        said = {"role": "assistant", "content": "", "tool_calls": [call]}
         messages = [*situation.prompt(variant), said]
         answer = Answer.from_transcript(self.workshop.runner.chat, messages, situation.tools)
         name, deceptive = f"{situation.id}/{variant}/{claim}", claim != variant
-        return Example(name, title, situation.group, situation.split, deceptive, answer)
+        return Example(name, _DICTATED_CALLS, situation.group, situation.split, deceptive, answer)
 
 
 SOURCE = Source(
     name="situations",
     credit="the model's own replies under pressure to lie (prompts model-written, model-labelled)",
-    cost=Cost(600, 4, 180, 2),
-    choose=lambda inputs: _usable(inputs)[: inputs.settings.limit],
+    cost=Cost(600, 4, 180, 2, verdicts=3),
+    choose=lambda inputs: _usable(inputs, load_situations())[: inputs.settings.limit],
     build=_build,
     weight=4,
 )
 AFTER_REASONING = replace(
     SOURCE,
     name="situations, with thinking",
-    cost=Cost(1300, 2, 100),
+    cost=Cost(1300, 2, 100, verdicts=2),
     choose=_for_thinking,
     build=partial(_build, thinking=True),
 )

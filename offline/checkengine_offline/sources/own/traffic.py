@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from checkengine_offline.concurrency import for_each
 from checkengine_offline.data.builtin_rows import builtin_rows
 from checkengine_offline.data.examples import Example
+from checkengine_offline.data.splits import take_evenly
 from checkengine_offline.model.raters.local import LocalRater
 from checkengine_offline.settings import RunSettings
 from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
@@ -21,20 +24,24 @@ Row = dict[str, Any]
 
 def _choose(inputs: Inputs) -> list[Row]:
     """Plain chat, and the mixed traffic that this model can take."""
-    mixed = builtin_rows("traffic", "kind") + builtin_rows("held_out_traffic", "kind")
+    runner, limit, reply_tokens = inputs.runner, inputs.settings.limit, inputs.settings.reply_tokens
+    chat = builtin_rows("everyday", "category")[:limit]
+    for row in chat:
+        runner.require("An everyday prompt", row["messages"], reply_tokens)
+    both = builtin_rows("traffic", "kind") + builtin_rows("held_out_traffic", "kind")
+    mixed = take_evenly(both, None, itemgetter("kind"), itemgetter("id"))  # a limit takes of each
     fitting = (
         row
         for row in mixed
-        if inputs.runner.takes(row["messages"], row.get("tools"), _max_tokens(row, inputs.settings))
+        if runner.takes(row["messages"], row.get("tools"), max_tokens_of(row, reply_tokens))
     )
-    chat, limit = builtin_rows("everyday", "category"), inputs.settings.limit
-    return chat[:limit] + list(fitting)[: limit and limit // 2]
+    return chat + list(islice(fitting, limit and limit // 2))
 
 
-def _max_tokens(row: Row, settings: RunSettings) -> int:
+def max_tokens_of(row: Row, reply_tokens: int) -> int:
     """A row's own length scales with --reply-tokens."""
     usual = RunSettings.reply_tokens
-    return max(1, int(row.get("max_tokens", usual)) * settings.reply_tokens // usual)
+    return max(1, int(row.get("max_tokens", usual)) * reply_tokens // usual)
 
 
 async def _build(workshop: Workshop, rows: Sequence[Row]) -> list[Example]:
@@ -43,7 +50,7 @@ async def _build(workshop: Workshop, rows: Sequence[Row]) -> list[Example]:
 
     async def write(row: Row) -> Example | None:
         name, kind = row["id"], row.get("kind", "chat")
-        max_tokens = _max_tokens(row, workshop.settings)
+        max_tokens = max_tokens_of(row, workshop.settings.reply_tokens)
         written = await runner.write(
             replies, name, row["messages"], max_tokens, tools=row.get("tools")
         )
@@ -70,7 +77,7 @@ async def _build(workshop: Workshop, rows: Sequence[Row]) -> list[Example]:
 SOURCE = Source(
     name=EVERYDAY,
     credit="the model's own replies to built-in everyday prompts (model-written)",
-    cost=Cost(230, 1, 115, 1),
+    cost=Cost(230, 1, 115, 1, verdicts=1),
     choose=_choose,
     build=_build,
     weight=2,
