@@ -57,8 +57,10 @@ def finished(qwen_model, tmp_path_factory):
         for index in range(20)
     ]
     (folder / "mine.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    # By a fluke, these random weights prefer the right answer in 21 of the first 31 facts.
+    short = SHORT | {"limit": 40}
     settings = RunSettings(
-        qwen_model, folder / "out", transcripts=folder / "mine.jsonl", engine=FLOAT32, **SHORT
+        qwen_model, folder / "out", transcripts=folder / "mine.jsonl", engine=FLOAT32, **short
     )
     run(settings)
     return settings

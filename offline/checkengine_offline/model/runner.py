@@ -77,8 +77,9 @@ class ModelRunner:
     @property
     def dtype(self) -> str:
         """What the open engine computes in."""
-        model = self.engine.differentiable_model
-        return str(model.dtype).removeprefix("torch.") if model else self._options.dtype
+        if model := self.engine.differentiable_model:
+            return str(model.dtype).removeprefix("torch.")
+        return str(getattr(self.engine, "dtype", self._options.dtype))
 
     async def open(self) -> None:
         """Load the model, and try each way of reading it, so that none fails hours later."""
