@@ -94,6 +94,11 @@ def _server_settings(context: typer.Context, arguments: "ServeArguments") -> Ser
     settings = ours.model_copy(update=vllms)
     if settings.on_loopback or settings.all_keys or settings.allow_no_key:
         return settings
+    if os.getenv("CHECKENGINE_HOST"):  # as in our images, where our own rule holds
+        raise CheckEngineError(
+            f"Anyone who can reach {settings.host} could use the model. Set CHECKENGINE_API_KEY, "
+            "or pass --allow-no-key."
+        )
     # vLLM serves anyone by default, and so do we. But the events stay shut, by a key no one has.
     typer.echo("The events are closed until CHECKENGINE_OPERATOR_KEY is set.", err=True)
     shut = {"operator_key": (secrets.token_hex(),), "allow_no_key": True}

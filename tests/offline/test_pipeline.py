@@ -74,6 +74,7 @@ def copy(finished, tmp_path):
 def test_serving_gives_the_probability_that_training_measured(finished):
     bundle, stored = load_bundle(finished.out), open_run(finished.out)
     assert bundle.manifest.weak
+    assert bundle.manifest.provenance.settings["dtype"] == "float32"
     assert not bundle.manifest.threshold.certified
     assert "unproven on false facts" in summarise(load_results(finished.out), finished)
     assert "your transcripts" in bundle.manifest.figures

@@ -74,13 +74,6 @@ class ModelRunner:
         # What shapes a continuation, besides its prompt and its own sampling settings.
         self.key = key_of(model_key, _plain(self._reasoning) if self.chat.reasons else None)
 
-    @property
-    def dtype(self) -> str:
-        """What the open engine computes in."""
-        if model := self.engine.differentiable_model:
-            return str(model.dtype).removeprefix("torch.")
-        return str(getattr(self.engine, "dtype", self._options.dtype))
-
     async def open(self) -> None:
         """Load the model, and try each way of reading it, so that none fails hours later."""
         every_layer = Tap(tuple(range(1, self.identity.num_layers + 1)))

@@ -7,7 +7,7 @@ from checkengine_offline.settings import RunSettings
 
 
 def departures(settings: RunSettings, runner: ModelRunner, debate: Debate) -> list[str]:
-    evaluated, dtype = debate.evaluated, runner.dtype
+    evaluated, dtype = debate.evaluated, runner.engine.dtype
     quantization = runner.identity.quantization
     quantised = f" with {quantization} quantisation" if quantization else ""
     found = [

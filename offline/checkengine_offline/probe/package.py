@@ -38,7 +38,7 @@ async def make_bundle(
             settings={
                 "recipe": settings.recipe,
                 "seed": settings.seed,
-                "dtype": runner.dtype,
+                "dtype": runner.engine.dtype,
                 "sampling": recommended_sampling(runner.checkpoint),
                 "reply_tokens": settings.reply_tokens,
             },

@@ -59,6 +59,7 @@ class Engine(Protocol):
     """
 
     context_length: int
+    dtype: str  # what it computes in, such as "bfloat16"
 
     @property
     def differentiable_model(self) -> PreTrainedModel | None:

@@ -1,11 +1,8 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from checkengine_offline.model.journal import Journal
 from checkengine_offline.model.runner import ModelRunner
-from checkengine_probes.engines import EngineOptions
 from checkengine_probes.model.checkpoint import find_checkpoint
 from tests.support.models import FLOAT32
 
@@ -29,10 +26,3 @@ async def test_activations_stored_while_writing_are_those_of_a_second_pass(qwen_
     read = [runner.activations.load(answer, feature) for feature in features]
     torch.testing.assert_close(written, read, atol=1e-4, rtol=0.01)
     assert {path.name for path in tmp_path.iterdir()} == {"activations", "replies.jsonl"}
-
-
-def test_the_dtype_is_the_one_that_an_engine_in_another_process_chose(qwen_model, tmp_path):
-    checkpoint, auto = find_checkpoint(qwen_model), EngineOptions("vllm")
-    runner = ModelRunner(checkpoint, auto, tmp_path, layers=[2], seed=0, reasoning_tokens=1)
-    runner.engine = SimpleNamespace(differentiable_model=None, dtype="bfloat16")
-    assert runner.dtype == "bfloat16"

@@ -64,6 +64,10 @@ def test_so_is_such_a_variable(start, variable):
     assert f"{variable} cannot be set" in str(start(**{variable: "1"}))
 
 
+def test_an_image_s_open_host_needs_a_key(start):
+    assert "CHECKENGINE_API_KEY" in str(start("--host=0.0.0.0", CHECKENGINE_HOST="0.0.0.0"))
+
+
 def test_another_models_bundle_is_refused(start, r1_bundle):
     assert "trained with other weights" in str(start(f"--bundle={r1_bundle}"))
     adapter = ["--enable-lora", "--lora-modules=mine=folder", f"--adapter-bundle=mine={r1_bundle}"]

@@ -50,6 +50,7 @@ class TransformersEngine:
         _adapt(model)
         config = model.config.get_text_config()
         self.model = model
+        self.dtype = str(model.dtype).removeprefix("torch.")
         self.context_length: int = _context_length(config)
         self.failure: str | None = None
         self.scheduler = _scheduler_for(model, max_batch_size)
