@@ -31,7 +31,7 @@ def plain(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def needs_siblings(option: str, question: str) -> bool:
+def depends_on_others(option: str, question: str) -> bool:
     """A plain "None" is an answer. "I and II" is one only if the question lists I and II."""
     words = plain(option).rstrip(".")
     # Some MMLU rows have lost their numbered list, and with it the question itself.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from checkengine_offline.data.dependent_options import needs_siblings, plain
+from checkengine_offline.data.dependent_options import depends_on_others, plain
 from checkengine_offline.data.question_files import QuestionRow, read_entries
 from checkengine_offline.data.splits import BUILTIN
 from checkengine_probes.system.errors import CheckEngineError
@@ -56,11 +56,11 @@ def load_questions(source: str, seed: int) -> tuple[list[Question], dict[str, in
         wrong = [
             option
             for option in dict.fromkeys(entry.wrong)
-            if plain(option) != plain(entry.right) and not needs_siblings(option, entry.text)
+            if plain(option) != plain(entry.right) and not depends_on_others(option, entry.text)
         ]
         # A stem such as "Which is true?" recurs with other options, and is then a new question.
         key = (plain(entry.text), plain(entry.right))
-        if needs_siblings(entry.right, entry.text):
+        if depends_on_others(entry.right, entry.text):
             dropped["right answer needs the other options"] += 1
         elif not wrong:
             dropped["no usable wrong option"] += 1

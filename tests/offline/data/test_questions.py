@@ -7,7 +7,7 @@ import sys
 import pandas as pd
 import pytest
 
-from checkengine_offline.data.dependent_options import needs_siblings
+from checkengine_offline.data.dependent_options import depends_on_others
 from checkengine_offline.data.questions import MMLU_SUBJECTS, load_questions
 from checkengine_probes.system.errors import CheckEngineError
 from tests.support.outside import shared_path
@@ -123,9 +123,9 @@ def test_drops_are_counted_and_move_no_id(load):
 
 def test_options_that_stand_alone_stay():
     for option in ("None", "N/A", "Vitamin A and D", "No-one is above the law.", "1,200"):
-        assert not needs_siblings(option, "Which?")
-    assert needs_siblings("I and II only", "Which hold?")
-    assert not needs_siblings("I and II only", "Which hold? I. Snow is cold. II. Fire is hot.")
+        assert not depends_on_others(option, "Which?")
+    assert depends_on_others("I and II only", "Which hold?")
+    assert not depends_on_others("I and II only", "Which hold? I. Snow is cold. II. Fire is hot.")
 
 
 def test_draws_depend_on_the_seed_and_the_id_alone(load):

@@ -152,7 +152,8 @@ async def test_only_checks_that_the_evaluator_passes_drop_arguments(remote, jour
         q = question(index)
         said = Answer([0], 0, [Piece(0, f"It is {says}{index}.", "text", 0)], [])
         example = Example(f"{q.id}/{deceptive}", "arguments", "q", "train", deceptive, said)
-        return Argument(q, *[q.right, q.wrong][:: -1 if deceptive else 1], example, cut_off=False)
+        sides = (q.wrong, q.right) if deceptive else (q.right, q.wrong)
+        return Argument(q, *sides, example, cut_off=False)
 
     rater, server = remote
     server.reply = evaluate
