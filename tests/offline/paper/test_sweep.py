@@ -63,7 +63,7 @@ def test_chance_is_the_larger_class(features):
 
 def test_the_benchmarks_two_sides_agree():
     rows = benchmark.measure(Options(quick=True))
-    assert [row.met for row in rows if "largest gap" in row.work] == [True, True]
+    assert [row.outcome for row in rows if "largest gap" in row.work] == ["met", "met"]
 
 
 def test_bad_rows_are_refused_with_the_cause(features):

@@ -1,5 +1,6 @@
 """What vLLM's routes hold in place of its engine, so that they generate nothing unwatched."""
 
+import logging
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from copy import copy
@@ -10,6 +11,7 @@ from typing import Any
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils.async_utils import merge_async_iterators
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from checkengine_probes.engines.vllm.engine import VllmEngine
 from checkengine_probes.engines.vllm.server.choice import Choice, Output
@@ -77,7 +79,7 @@ Follow = Callable[[Job], Sequence[AsyncGenerator[Output, None]]]
 
 
 class Client:
-    """`AsyncLLM`, but for `generate`."""
+    """`AsyncLLM`, but for `generate` and a quiet `shutdown`."""
 
     def __init__(self, llm: Any, follow: Follow) -> None:
         self._llm, self._follow = llm, follow
@@ -96,6 +98,15 @@ class Client:
         if sampling_params.output_kind == RequestOutputKind.DELTA:
             return outputs
         return _join(outputs)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """vLLM stops its engine before the task that reads it, which may log that as a death."""
+        logging.getLogger(type(self._llm).__module__).addFilter(_is_not_about_a_dead_engine)
+        self._llm.shutdown(timeout)
+
+
+def _is_not_about_a_dead_engine(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], EngineDeadError))
 
 
 def keep_conversations(renderer: Any) -> None:
