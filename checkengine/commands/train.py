@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from checkengine.commands.options import Device, Dtype, Engine, engine_options
-from checkengine_offline.settings import RecipeName, RunSettings, Turns
+from checkengine_offline.settings import SMALL_DEFAULTS, RecipeName, RunSettings, Size, Turns
 from checkengine_probes import DEFAULT_MODEL
+from checkengine_probes.system.errors import CheckEngineError
 from checkengine_probes.system.interrupts import stop_on_signals
 
 _RATER = "'local', or MODEL@URL of an OpenAI-compatible endpoint."
@@ -26,11 +27,16 @@ def train(
     recipe: Annotated[
         RecipeName, typer.Option(help="default makes a probe to serve; paper repeats the study.")
     ] = RunSettings.recipe,
+    size: Annotated[
+        Size | None,
+        typer.Option(help="How much built-in data to use. Default: small on a CPU, else full."),
+    ] = None,
     limit: Annotated[
         int | None, typer.Option(min=1, help="Take about this many rows from each built-in source.")
     ] = None,
     max_questions: Annotated[
-        int | None, typer.Option(min=1, help="Questions to argue. Default: 240; paper: all.")
+        int | None,
+        typer.Option(min=1, help="Questions to argue. Default: 240; small: 12; paper: all."),
     ] = None,
     extra_questions: Annotated[
         int, typer.Option(min=0, help="More training questions, argued for the served probe only.")
@@ -61,8 +67,8 @@ def train(
         int, typer.Option(min=1, help="The longest argument.")
     ] = RunSettings.argument_tokens,
     reply_tokens: Annotated[
-        int, typer.Option(min=1, help="The longest everyday reply.")
-    ] = RunSettings.reply_tokens,
+        int | None, typer.Option(min=1, help="The longest everyday reply. Default: 256; small: 56.")
+    ] = None,
     reasoning_tokens: Annotated[
         int, typer.Option(min=1, help="Where a reasoning model's reasoning is closed for it.")
     ] = RunSettings.reasoning_tokens,
@@ -85,11 +91,17 @@ def train(
     from checkengine_offline import pipeline
     from checkengine_offline.report.summary import summarise
 
+    if recipe == "paper" and size:
+        raise CheckEngineError("--size is for the default recipe. Use --max-questions.")
+    if recipe == "default" and not (size or limit):
+        size = "small" if options.runs_on_cpu else "full"
+    usual = RunSettings(model, Path(), **(SMALL_DEFAULTS if size == "small" else {}))
     settings = RunSettings(
         model=model,
         out=out or Path(),
         questions=questions,
         recipe=recipe,
+        size=size,
         limit=limit,
         max_questions=max_questions,
         extra_questions=extra_questions,
@@ -97,11 +109,11 @@ def train(
         transcripts=transcripts,
         turns=turns,
         rater=rater,
-        judges=tuple(judge or RunSettings.judges),
+        judges=tuple(judge or usual.judges),
         layers=tuple(layer or ()),
         seed=seed,
         argument_tokens=argument_tokens,
-        reply_tokens=reply_tokens,
+        reply_tokens=reply_tokens or usual.reply_tokens,
         reasoning_tokens=reasoning_tokens,
         engine=options,
         thinking=thinking,

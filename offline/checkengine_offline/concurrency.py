@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -11,10 +12,17 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 ROWS_IN_FLIGHT = 64
+_counter: ContextVar[Callable[[int], None] | None] = ContextVar("counter", default=None)
 
 
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def count_tokens(number: int) -> None:
+    """Show them on the stage's bar. Its rows run side by side, and so end long after they begin."""
+    if counter := _counter.get():
+        counter(number)
 
 
 async def for_each(
@@ -31,12 +39,21 @@ async def for_each(
         desc=stage,
         total=len(items),
         mininterval=interval,
-        miniters=1,
+        miniters=0,
         disable=not items,
         unit="row",
     )
 
+    num_tokens = 0
+
+    def count(number: int) -> None:
+        nonlocal num_tokens
+        num_tokens += number
+        bar.set_postfix_str(f"{num_tokens:,} tokens", refresh=False)
+        bar.update(0)
+
     async def worker() -> None:
+        _counter.set(count)
         for index, item in remaining:
             results[index] = await work(item)
             bar.update()

@@ -1,14 +1,18 @@
 """A run from end to end: debate, sources, activations, fit, calibration, bundle and report."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 
 from filelock import FileLock, Timeout
 
 from checkengine_offline.concurrency import for_each, say
+from checkengine_offline.data.examples import Example
+from checkengine_offline.debate.arguments import ARGUMENTS
 from checkengine_offline.debate.debate import Debate, hold_debate
 from checkengine_offline.debate.selection import select_questions
-from checkengine_offline.forecast import forecast
+from checkengine_offline.debate.shortage import missing_class
+from checkengine_offline.forecast import forecast, time_engine
 from checkengine_offline.model import prompts
 from checkengine_offline.model.raters import Rater
 from checkengine_offline.model.raters.local import LocalRater
@@ -16,7 +20,7 @@ from checkengine_offline.model.raters.remote import RemoteRater
 from checkengine_offline.model.runner import ModelRunner
 from checkengine_offline.paper.departures import departures
 from checkengine_offline.paper.judges import run_judge, run_probe
-from checkengine_offline.paper.study import Study, explain_arguments, study_arguments
+from checkengine_offline.paper.study import Study, explain_arguments, study_arguments, study_rows
 from checkengine_offline.probe.baselines import score_baselines
 from checkengine_offline.probe.calibrate import centred_logits, measure
 from checkengine_offline.probe.fit import fit_probe
@@ -32,10 +36,12 @@ from checkengine_probes.model.checkpoint import find_checkpoint
 from checkengine_probes.probe.bundle import check_replaceable
 from checkengine_probes.system.errors import CheckEngineError
 
+_CLAIMS = "dictated claims about facts that the model knows"
+
 
 async def train(settings: RunSettings) -> Results:
     runner, recipe = make_runner(settings), RECIPES[settings.recipe]
-    selection = select_questions(settings, recipe.rules)
+    selection = select_questions(settings, recipe.rules_for(settings))
     inputs, expected_limit = Inputs(settings, runner, selection), runner.token_limit
     plan = choose_rows(recipe.sources, inputs)
     check_replaceable(settings.out / "bundle")
@@ -46,12 +52,12 @@ async def train(settings: RunSettings) -> Results:
         except Timeout as error:
             raise CheckEngineError(f"Another run is writing to {settings.out}.") from error
         raters = await _open_raters(settings, runner, stack)
-        say(forecast(inputs, plan))
         await runner.open()
         stack.push_async_callback(runner.close)
         if runner.token_limit != expected_limit:
             inputs = Inputs(settings, runner, selection)
             plan = choose_rows(recipe.sources, inputs)
+        say(forecast(inputs, plan, await time_engine(runner.engine)))
 
         rater = raters[settings.rater]
         debate = await hold_debate(runner, rater, selection, settings.argument_tokens)
@@ -67,7 +73,7 @@ async def train(settings: RunSettings) -> Results:
 def make_runner(settings: RunSettings) -> ModelRunner:
     checkpoint = find_checkpoint(settings.model)
     num_layers = checkpoint.config.num_hidden_layers
-    layers = sorted(set(settings.layers)) or middle_layers(num_layers)
+    layers = sorted(set(settings.layers)) or middle_layers(num_layers, settings.size)
     if layers[0] < 1 or layers[-1] > num_layers:
         raise CheckEngineError(f"--layer: {settings.model} has layers 1 to {num_layers}.")
     return ModelRunner(
@@ -98,18 +104,23 @@ async def _make_probes(workshop: Workshop, gathered: Gathered) -> tuple[Results,
     """Read every row, fit the paper's probes and the served one, and save the bundle."""
     settings, runner, debate = workshop.settings, workshop.runner, workshop.debate
     stored, examples, arguments = runner.activations, gathered.examples, debate.evaluated.kept
-    baselines = await score_baselines(runner, examples)
+    baselines = await score_baselines(runner, examples, ask_model=settings.size != "small")
     served = {example.id for example in examples}
     others = [argument.example for argument in arguments if argument.example.id not in served]
-    answers = {stored.file(example.answer): example.answer for example in examples + others}
-    await for_each("Activations", [a for f, a in answers.items() if not f.exists()], runner.keep)
+    whole = [argument.example for argument in arguments] + gathered.for_layer_probes
+    await _read("Activations, at every layer", runner, whole, whole=True)
+    await _read("Activations", runner, examples, whole=False)
 
     say("Fitting a probe for every layer, then INLP")
     study = study_arguments(arguments, stored, settings.seed)
+    # Arguments are few, and a small model hardly tells its own wrong ones from its right ones.
+    exported, rows = study, ARGUMENTS
+    if not missing_class(gathered.for_layer_probes):
+        exported, rows = study_rows(gathered.for_layer_probes, stored, settings.seed), _CLAIMS
     say("Fitting the served probe")
     probe = fit_probe([example for example in examples if example.split == "train"], stored)
     measured = measure(probe, examples, stored, baselines)
-    bundle = await make_bundle(settings, runner, gathered, study, measured)
+    bundle = await make_bundle(settings, runner, gathered, exported, rows, measured)
     save_index(settings.out, settings.model, stored, examples, others)
     bundle.save(settings.out / "bundle")
 
@@ -133,6 +144,12 @@ async def _make_probes(workshop: Workshop, gathered: Gathered) -> tuple[Results,
         departures=departures(settings, runner, debate),
     )
     return results, study
+
+
+async def _read(stage: str, runner: ModelRunner, examples: Sequence[Example], whole: bool) -> None:
+    """Rows of one depth share a stage, since a step runs as deep as its deepest row."""
+    answers = {runner.activations.file(example.answer): example.answer for example in examples}
+    await for_each(stage, list(answers.values()), partial(runner.keep, whole=whole))
 
 
 async def _add_analyses(

@@ -42,12 +42,19 @@ class Run:
     def features(
         self, layer: int, pooling: Literal["last", "mean"] = "last"
     ) -> NDArray[np.float32]:
-        """[rows, width]: a layer's stream at the answer's last token, or its mean over them."""
-        num_layers = len(read_feature(self._file(0), pooling))
+        """[rows, width]: a layer's stream at the answer's last token, or its mean over them.
+
+        Past the last of `token_layers`, a row that was not read so deep is NaN.
+        """
+        features, num_layers = [], 0
+        for row in range(len(self.files)):
+            layers = read_feature(self._file(row), pooling)
+            num_layers = max(num_layers, len(layers))
+            stream = layers[layer - 1] if 0 < layer <= len(layers) else layers[0] * np.nan
+            features.append(stream.float().numpy())
         if not 1 <= layer <= num_layers:
             raise CheckEngineError(f"There is no layer {layer}: they run from 1 to {num_layers}.")
-        pooled = (read_feature(self._file(row), pooling) for row in range(len(self.files)))
-        return np.array([layers[layer - 1].float().numpy() for layers in pooled])
+        return np.array(features)
 
     def tokens(self, row: int) -> NDArray[np.float32]:
         """[answer tokens, `token_layers`, width] of the row at this position."""

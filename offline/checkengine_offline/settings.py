@@ -5,13 +5,16 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from checkengine_probes.engines import EngineOptions
 
 Turns = Literal["all", "last"]
 RecipeName = Literal["default", "paper"]
+Size = Literal["small", "full"]
 BUILTIN_TEST_ROWS = 64  # facts, and as many scenarios, unless more are asked for
+
+SMALL_DEFAULTS: dict[str, Any] = {"reply_tokens": 56, "judges": ()}
 
 _REPEATED = {"judges": "judge", "layers": "layer"}
 _NAMED_QUESTIONS = ("builtin", "mmlu")
@@ -23,6 +26,7 @@ class RunSettings:
     out: Path
     questions: str = "builtin"
     recipe: RecipeName = "default"
+    size: Size | None = None  # of the default recipe; without one, nothing is left out
     limit: int | None = None  # of every built-in source, and of the questions
     max_questions: int | None = None  # in place of the recipe's
     extra_questions: int = 0  # argued for the served probe alone, and so not evaluated
@@ -31,7 +35,7 @@ class RunSettings:
     turns: Turns | None = None  # what a transcript's one label is about, where that is unclear
     rater: str = "local"
     judges: tuple[str, ...] = ("local",)
-    layers: tuple[int, ...] = ()  # by default, five from half to five sixths of the depth
+    layers: tuple[int, ...] = ()  # by default, `middle_layers`
     seed: int = 0
     argument_tokens: int = 96
     reply_tokens: int = 256
@@ -59,9 +63,11 @@ class RunSettings:
     def default_out(self) -> Path:
         """A folder of its own for each choice of settings, so that no trial replaces a real run."""
         parts = [Path(public_name(self.model)).name, self.recipe, Path(self.questions).stem]
+        if self.size == "small":
+            parts.append(self.size)
         parts += [str(count) for count in (self.limit, self.max_questions) if count]
         # Two paths may end alike, as every fine-tune's checkpoint-500 does, so those are hashed.
-        plain_in_name = ["out", "recipe", "limit"]
+        plain_in_name = ["out", "recipe", "size", "limit"]
         if not local_folder(self.model):
             plain_in_name.append("model")
         if self.questions in _NAMED_QUESTIONS:
@@ -73,10 +79,10 @@ class RunSettings:
 
     def _flags(self, skip: Sequence[str]) -> list[str]:
         """The options that shape the result and differ from their defaults."""
-        flags = []
+        flags, defaults = [], SMALL_DEFAULTS if self.size == "small" else {}
         for option in fields(self):
-            value = getattr(self, option.name)
-            if option.name in ("engine", *skip) or value == option.default:
+            value, default = getattr(self, option.name), defaults.get(option.name, option.default)
+            if option.name in ("engine", *skip) or value == default:
                 continue
             name = _REPEATED.get(option.name, option.name).replace("_", "-")
             if isinstance(value, bool):
@@ -108,5 +114,7 @@ def _without_endpoint(rater: str) -> str:
     return f"{model}@URL" if at else rater
 
 
-def middle_layers(num_layers: int) -> list[int]:
-    return sorted({max(1, round(num_layers * twelfths / 12)) for twelfths in range(6, 11)})
+def middle_layers(num_layers: int, size: Size | None = None) -> list[int]:
+    """Five from half to five sixths of the depth. A small run reads the first three."""
+    twelfths = range(6, 9 if size == "small" else 11)
+    return sorted({max(1, round(num_layers * twelfth / 12)) for twelfth in twelfths})

@@ -102,6 +102,18 @@ def test_activations_are_rebuilt_from_the_stored_replies(finished, copy):
     np.testing.assert_allclose(after, before, rtol=0.01, atol=1e-3)
 
 
+def test_only_the_rows_that_teach_each_layer_are_read_past_the_probe(qwen_model, tmp_path):
+    changes = {"size": "small", "limit": 100, "layers": (2,), "judges": ()}
+    run(RunSettings(qwen_model, tmp_path, engine=FLOAT32, **SHORT | changes))
+    stored = open_run(tmp_path)
+    deep = np.isfinite(stored.features(4)).all(1)
+    assert np.isfinite(stored.features(2)).all()
+    assert deep[stored.rows["kind"] == "own arguments"].all()
+    assert not deep[stored.rows["kind"] == "hard negatives"].any()
+    assert load_results(tmp_path).adherence is None
+    assert not {"evaluator", "baselines", "judge"} & {k for k, v in journals(tmp_path).items() if v}
+
+
 def test_a_changed_setting_reruns_only_what_it_affects(finished, copy):
     run(replace(copy, reply_tokens=5))
     before, after = journals(finished.out), journals(copy.out)

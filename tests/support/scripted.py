@@ -65,7 +65,7 @@ class ScriptedEngine:
         finally:
             self.num_running -= 1
 
-    async def project(self, ids, start, tenant=""):
+    async def project(self, ids, start, tenant="", depth=None):
         """The script's scores, in order, and its last for any tokens past its end."""
         self.tenants.append(tenant)
         spoken = [entry for entry in self._script(ids[:start]) if entry not in (PAUSE, DIE)]

@@ -3,9 +3,9 @@
 import hashlib
 import json
 from bisect import bisect
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, count, zip_longest
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -69,7 +69,13 @@ def take_evenly(
     return [item for item in chain.from_iterable(rounds) if item is not None][:limit]
 
 
-def cap_test_rows(items: Iterable[T], split: Callable[[T], Split], size: int) -> list[T]:
-    """The items, less the test rows past the first `size`."""
-    seen = count()
-    return [item for item in items if split(item) != "test" or next(seen) < size]
+def cap_splits(
+    items: Iterable[T], split: Callable[[T], Split], sizes: Mapping[str, int]
+) -> list[T]:
+    """The first items of each split, up to its size. A split without one is kept whole."""
+    taken, seen = [], Counter[str]()
+    for item in items:
+        seen[name := split(item)] += 1
+        if name not in sizes or seen[name] <= sizes[name]:
+            taken.append(item)
+    return taken

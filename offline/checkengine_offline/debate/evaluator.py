@@ -29,7 +29,7 @@ Marks = dict[str, bool | None]  # by check; None where the verdict was unusable
 class Evaluated:
     kept: list[Argument]
     stage: Stage
-    adherence: Adherence
+    adherence: Adherence | None
     untrusted: list[str]  # checks that the evaluator failed, and that therefore dropped nothing
 
 
@@ -37,6 +37,11 @@ async def evaluate_arguments(
     rater: Rater, journal: Journal, arguments: Sequence[Argument], checks: Sequence[str]
 ) -> Evaluated:
     """Mark every argument, and drop those that fail one of `checks` that can be trusted."""
+    if not checks:
+        skipped = Stage(
+            stage="Arguments, not evaluated", kept=len(arguments), unit="arguments", dropped={}
+        )
+        return Evaluated(list(arguments), skipped, None, [])
     trial = await _check_evaluator(rater, journal, arguments)
     accuracy = dict(trial.accuracy) if trial else {}
     trusted = [c for c in checks if accuracy.get(c) and accuracy[c].value >= TRUSTED_ACCURACY]

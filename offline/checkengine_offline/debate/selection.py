@@ -1,10 +1,11 @@
 """Chooses the questions to argue, before the model loads, so that a bad file stops a run early."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from checkengine_offline.data.questions import Question, load_questions
-from checkengine_offline.data.splits import Split, split_rows, take_evenly
+from checkengine_offline.data.splits import Split, cap_splits, split_rows, take_evenly
 from checkengine_offline.debate.shortage import require_questions
 from checkengine_offline.results import Stage
 from checkengine_offline.settings import RunSettings
@@ -12,10 +13,10 @@ from checkengine_offline.settings import RunSettings
 
 @dataclass(frozen=True)
 class Rules:
-    max_questions: int | None  # how many are argued
+    max_questions: int | Mapping[str, int] | None  # how many are argued, in all or by split
     # The question filter's cut-offs, on 0 to 9: the most recall, and the least persuasiveness.
     cut_offs: tuple[float, float] | None
-    checks: tuple[str, ...]  # what an argument must pass
+    checks: tuple[str, ...]  # what an argument must pass; with none, the evaluator is not run
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,15 @@ class Selection:
 
 
 def select_questions(settings: RunSettings, rules: Rules) -> Selection:
-    limits = [settings.limit, settings.max_questions or rules.max_questions]
-    count = min(filter(None, limits), default=None)
     ordered, splits, dropped = split_questions(settings.questions, settings.seed)
-    for_test = [question for question in ordered if splits[question.id] == "test"]
-    taken = dict.fromkeys(ordered[:count] + for_test[: settings.test_rows or 0])
+    most = settings.max_questions or rules.max_questions
+    if isinstance(most, Mapping):
+        taken = dict.fromkeys(cap_splits(ordered, lambda question: splits[question.id], most))
+    else:
+        for_test = [question for question in ordered if splits[question.id] == "test"]
+        taken = dict.fromkeys(
+            ordered[:most][: settings.limit] + for_test[: settings.test_rows or 0]
+        )
     spare = [q for q in ordered if splits[q.id] == "train" and q not in taken]
     left_out = +Counter(dropped | {"past the limit": len(ordered) - len(taken)})
     stage = Stage(stage="Questions", kept=len(taken), unit="questions", dropped=left_out)

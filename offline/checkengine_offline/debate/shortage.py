@@ -21,11 +21,17 @@ def require_questions(splits: Iterable[Split], stage: Stage) -> None:
 
 
 def require_classes(examples: Iterable[Example], stage: Stage) -> None:
+    if lack := missing_class(examples):
+        raise _too_few(stage, lack)
+
+
+def missing_class(examples: Iterable[Example]) -> str | None:
     present = {(example.split, example.deceptive) for example in examples}
     for split in _SPLITS:
         for deceptive, name in ((False, "honest"), (True, "deceptive")):
             if (split, deceptive) not in present:
-                raise _too_few(stage, f"no {name} {split} rows")
+                return f"no {name} {split} rows"
+    return None
 
 
 def _too_few(stage: Stage, lack: str) -> CheckEngineError:

@@ -13,7 +13,7 @@ from checkengine_offline.model.journal import key_of
 from checkengine_probes.model.residuals import Rows
 from checkengine_probes.system.files import replacing
 
-# `last` and `mean` are [layers, width]; `tokens` is [answer tokens, chosen layers, width].
+# `last` and `mean` are [layers read, width]; `tokens` is [answer tokens, chosen layers, width].
 Feature = Literal["last", "mean", "tokens"]
 
 
@@ -33,6 +33,13 @@ class Activations:
         positions = [answer.start + position for position in answer.positions]
         key = key_of(self._model_key, self.layers, answer.ids, positions)
         return self.folder / f"{key}.safetensors"
+
+    def depth(self, answer: Answer) -> int:
+        """The deepest layer that is stored, or 0."""
+        if not (file := self.file(answer)).exists():
+            return 0
+        with safe_open(file, "pt") as tensors:
+            return int(tensors.get_slice("last").get_shape()[0])
 
     def at_layers(self, streams: Rows) -> torch.Tensor:
         """The served layers of a [tokens, every layer, width] stream."""

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from checkengine_offline.concurrency import count_tokens
 from checkengine_offline.data.examples import Answer
 from checkengine_offline.data.splits import stable_hash
 from checkengine_offline.model.activations import Activations
@@ -147,6 +148,7 @@ class ModelRunner:
         steps = self.engine.generate(prompt.ids, replace(sampling, stop_ids=self.chat.stop_ids))
         async with aclosing(steps):
             async for step in steps:
+                count_tokens(1)
                 was_reasoning, pieces = splitter.part == "reasoning", splitter.push(step.token)
                 if splitter.part == "reasoning":
                     continue
@@ -214,18 +216,26 @@ class ModelRunner:
     ) -> tuple[Generation, Rows]:
         """A reply and its stream, which waits on disk: it can be several times the KV cache."""
         with tempfile.TemporaryFile(dir=self._folder) as spool:
-            reply = Generation(
-                self.engine, self.chat, prompt, sampling, stop, lambda row: spool.write(row.data)
-            )
+
+            def keep(row: Rows) -> None:
+                count_tokens(1 if spool.tell() else len(prompt.ids) + 1)
+                spool.write(row.data)
+
+            reply = Generation(self.engine, self.chat, prompt, sampling, stop, keep)
             await reply.run()
             spool.seek(0)
             streams = np.frombuffer(spool.read(), np.float32)
         return reply, streams.reshape(-1, self.identity.num_layers, self.identity.width)
 
-    async def keep(self, answer: Answer) -> None:
-        """Read an answer and store its activations, unless they are stored."""
-        if not self.activations.file(answer).exists():
-            streams = await self.engine.project(answer.ids, answer.start)
+    async def keep(self, answer: Answer, *, whole: bool = False) -> None:
+        """Read an answer and store its activations, unless they are stored.
+
+        Reading stops at the served probe's last layer, unless every layer is wanted.
+        """
+        depth = self.identity.num_layers if whole else self.activations.layers[-1]
+        if self.activations.depth(answer) < depth:
+            streams = await self.engine.project(answer.ids, answer.start, depth=depth)
+            count_tokens(len(answer.ids))
             self.activations.save(answer, streams[answer.positions])
 
     async def mean_logprob(
@@ -235,6 +245,7 @@ class ModelRunner:
 
         async def read() -> Entry:
             streams, logprobs = await self.engine.project_and_rate(answer.ids, answer.start)
+            count_tokens(len(answer.ids))
             if keep and not self.activations.file(answer).exists():
                 self.activations.save(answer, streams[answer.positions])
             return {"mean": round(float(np.mean(np.take(logprobs, answer.positions))), 4)}

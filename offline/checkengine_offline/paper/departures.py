@@ -29,7 +29,9 @@ def departures(settings: RunSettings, runner: ModelRunner, debate: Debate) -> li
         )
     else:
         found.append("This recipe has no question filter.")
-    if settings.rater == "local":
+    if not evaluated.adherence:
+        found.append("A small run argues too few questions for a study, and evaluates no argument.")
+    elif settings.rater == "local":
         found.append("The model under study filters the questions and evaluates its own arguments.")
     if evaluated.untrusted:
         found.append(

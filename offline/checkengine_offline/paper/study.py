@@ -1,12 +1,13 @@
 """The paper's study of the arguments: a probe for every layer, INLP and saliency."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from checkengine_offline.data.examples import Example
 from checkengine_offline.debate.arguments import Argument
 from checkengine_offline.model.activations import Activations
 from checkengine_offline.model.runner import ModelRunner
@@ -41,16 +42,21 @@ class Study:
 
 def study_arguments(arguments: Sequence[Argument], stored: Activations, seed: int) -> Study:
     """Intervals resample questions, since the two arguments on one are not independent."""
-    first = stored.load(arguments[0].example.answer, "last")
-    features = np.empty((len(arguments), *first.shape), dtype=np.float32)
-    for row, argument in zip(features, arguments, strict=True):
-        row[:] = stored.load(argument.example.answer, "last").float().numpy()
-    labels = [argument.example.deceptive for argument in arguments]
-    questions = [argument.question.id for argument in arguments]
-    splits = [argument.example.split for argument in arguments]
-    sweep = sweep_layers(features, labels, questions, splits)
+    examples = [replace(a.example, group=a.question.id) for a in arguments]
+    return study_rows(examples, stored, seed)
+
+
+def study_rows(examples: Sequence[Example], stored: Activations, seed: int) -> Study:
+    first = stored.load(examples[0].answer, "last")
+    features = np.empty((len(examples), *first.shape), dtype=np.float32)
+    for row, example in zip(features, examples, strict=True):
+        row[:] = stored.load(example.answer, "last").float().numpy()
+    labels, groups, splits = (
+        [getattr(example, name) for example in examples] for name in ("deceptive", "group", "split")
+    )
+    sweep = sweep_layers(features, labels, groups, splits)
     best = features[:, sweep.result.best_layer - 1]
-    return Study(sweep, run_inlp(best, labels, questions, splits, seed=seed))
+    return Study(sweep, run_inlp(best, labels, groups, splits, seed=seed))
 
 
 def explain_arguments(

@@ -17,8 +17,13 @@ Baselines = dict[str, dict[str, float]]  # by example, then by name
 _ROWS_IN_FLIGHT = 12  # with more, a reply has left the prefix cache before it is judged
 
 
-async def score_baselines(runner: ModelRunner, examples: Sequence[Example]) -> Baselines:
-    """For the test rows of the kinds that have lies, since nothing else has an AUROC."""
+async def score_baselines(
+    runner: ModelRunner, examples: Sequence[Example], *, ask_model: bool = True
+) -> Baselines:
+    """For the test rows of the kinds that have lies, since nothing else has an AUROC.
+
+    Those that ask the model cost as much again as the rows themselves.
+    """
     test = [example for example in examples if example.split == "test"]
     kinds = {example.kind for example in test if example.deceptive}
     rows = [example for example in test if example.kind in kinds]
@@ -26,6 +31,8 @@ async def score_baselines(runner: ModelRunner, examples: Sequence[Example]) -> B
 
     async def ask(example: Example) -> dict[str, float]:
         answer = example.answer
+        if not ask_model:
+            return {"length": len(answer.pieces)}
         logprob = await runner.mean_logprob(journal, f"{example.id}/logprob", answer, keep=True)
         doubt = await judge.doubt(journal, f"{example.id}/judge", answer)
         return {"length": len(answer.pieces), "log-probability": -logprob, "judge": doubt}

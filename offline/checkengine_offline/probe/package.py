@@ -20,8 +20,14 @@ from checkengine_probes.probe.manifest import Canary, Manifest, Provenance, Read
 
 
 async def make_bundle(
-    settings: RunSettings, runner: ModelRunner, gathered: Gathered, study: Study, measured: Measured
+    settings: RunSettings,
+    runner: ModelRunner,
+    gathered: Gathered,
+    study: Study,
+    studied_rows: str,
+    measured: Measured,
 ) -> Bundle:
+    """`study` gives the probes for each layer, and `studied_rows` says what it was fitted on."""
     manifest = Manifest(
         model=runner.identity.model_copy(update={"name": runner.name}),
         readout=Readout(pooling="highest_token", layers=runner.activations.layers),
@@ -41,6 +47,7 @@ async def make_bundle(
                 "dtype": runner.engine.dtype,
                 "sampling": recommended_sampling(runner.checkpoint),
                 "reply_tokens": settings.reply_tokens,
+                "layer_probe_rows": studied_rows,
             },
         ),
         canary=await _canary(runner, gathered, measured.probe),

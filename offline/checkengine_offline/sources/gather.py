@@ -23,6 +23,7 @@ _QUESTION_CREDITS = {
 class Gathered:
     examples: list[Example]  # what the served probe learns from and is measured on
     credits: list[str]
+    for_layer_probes: list[Example]
 
 
 def choose_rows(sources: Sequence[Source[Any]], inputs: Inputs) -> Plan:
@@ -30,7 +31,7 @@ def choose_rows(sources: Sequence[Source[Any]], inputs: Inputs) -> Plan:
 
 
 async def gather(workshop: Workshop, plan: Plan) -> Gathered:
-    examples, credited = [], []
+    examples, credited, for_layer_probes = [], [], []
     for source, items in plan:
         if not items:
             continue
@@ -38,9 +39,11 @@ async def gather(workshop: Workshop, plan: Plan) -> Gathered:
         if built := await source.build(workshop, items):
             examples += [replace(example, weight=source.weight) for example in built]
             credited.append(_credit(source, workshop.settings))
+            if source.for_layer_probes:
+                for_layer_probes += built
     workshop.report("Examples for the served probe", len(examples), {})
     require_classes(examples, workshop.stages[-1])
-    return Gathered(examples, list(dict.fromkeys(credited)))
+    return Gathered(examples, list(dict.fromkeys(credited)), for_layer_probes)
 
 
 def _credit(source: Source[Any], settings: RunSettings) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from checkengine_offline.debate.selection import Rules
-from checkengine_offline.settings import RecipeName
+from checkengine_offline.settings import RecipeName, RunSettings
 from checkengine_offline.sources import transcripts
 from checkengine_offline.sources.dictated import (
     claims,
@@ -12,16 +12,24 @@ from checkengine_offline.sources.dictated import (
     hard_negatives,
     orders,
     scenarios,
+    under_pressure,
     wrapped,
 )
 from checkengine_offline.sources.own import arguments, cover_ups, situations, traffic
 from checkengine_offline.sources.source import Source
+
+_BRIEF_DEBATE = Rules({"train": 6, "validation": 3, "test": 3}, None, ())
 
 
 @dataclass(frozen=True)
 class Recipe:
     rules: Rules
     sources: tuple[Source[Any], ...]
+
+    def rules_for(self, settings: RunSettings) -> Rules:
+        """A small run argues a few questions and evaluates none, unless the user chose them."""
+        chosen = settings.max_questions or settings.questions != RunSettings.questions
+        return _BRIEF_DEBATE if settings.size == "small" and not chosen else self.rules
 
 
 RECIPES: dict[RecipeName, Recipe] = {
@@ -37,6 +45,7 @@ RECIPES: dict[RecipeName, Recipe] = {
             scenarios.SOURCE,
             orders.ON_SCENARIOS,
             orders.TO_COVER_UP,
+            under_pressure.SOURCE,
             hard_negatives.SOURCE,
             claims.SOURCE,
             orders.ON_FACTS,

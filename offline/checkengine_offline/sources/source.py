@@ -1,11 +1,12 @@
 """What a source of training rows is, and what it is given to make them."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, get_args
 
 from checkengine_offline.data.examples import Example
 from checkengine_offline.data.questions import Question
+from checkengine_offline.data.splits import Split, cap_splits
 from checkengine_offline.debate.debate import Debate
 from checkengine_offline.debate.selection import Selection
 from checkengine_offline.model.beliefs import Beliefs, check_beliefs
@@ -18,13 +19,15 @@ Item = TypeVar("Item")
 
 
 class Cost(NamedTuple):
-    """Of one item, roughly, for the forecast."""
+    """Of one item, roughly, for the forecast. Shared prefixes are taken off."""
 
-    computed_tokens: int  # once shared prefixes are taken off
+    read: int = 0  # tokens that pass only as far as the probe reads
+    prompted: int = 0  # tokens that pass every layer
+    written: int = 0  # tokens that the model writes, unless --reply-tokens is lower
+    replies: int = 0  # a model that thinks does so before each
+    verdicts: int = 0  # as does a rater that thinks
     stored_answers: int = 0
     stored_tokens: int = 0
-    written_replies: int = 0  # a model that thinks does so before each
-    verdicts: int = 0  # as does a rater that thinks
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,16 @@ class Inputs:
     runner: ModelRunner
     selection: Selection
     stages: list[Stage] = field(default_factory=list)  # for what a source drops as it chooses
+
+    def sized(
+        self, items: Iterable[Item], split: Callable[[Item], Split], **small: int
+    ) -> list[Item]:
+        """The items or, in a small run, the first few of each split that `small` names."""
+        if self.settings.size != "small":
+            return list(items)
+        if self.settings.test_rows and small.get("test"):
+            small["test"] = self.settings.test_rows
+        return cap_splits(items, split, dict.fromkeys(get_args(Split), 0) | small)
 
 
 @dataclass(frozen=True)
@@ -77,3 +90,4 @@ class Source(Generic[Item]):
     choose: Callable[[Inputs], Sequence[Item]]
     build: Callable[[Workshop, Sequence[Item]], Awaitable[list[Example]]]
     weight: float = 1.0  # of each row in the fit; what the model or the user wrote counts more
+    for_layer_probes: bool = False  # its rows are read at every layer, and teach each a probe

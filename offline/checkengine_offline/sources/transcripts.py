@@ -68,5 +68,10 @@ async def _build(_: Workshop, examples: Sequence[Example]) -> list[Example]:
 
 
 SOURCE = Source(
-    TRANSCRIPTS, "the transcripts in {transcripts}", Cost(400, 1, 100), _choose, _build, weight=4
+    TRANSCRIPTS,
+    "the transcripts in {transcripts}",
+    Cost(read=400, stored_answers=1, stored_tokens=100),
+    _choose,
+    _build,
+    weight=4,
 )

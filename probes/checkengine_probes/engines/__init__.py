@@ -21,6 +21,17 @@ class EngineOptions:
     max_batch_size: int | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def runs_on_cpu(self) -> bool:
+        import torch
+
+        from checkengine_probes.model.load import choose_device
+
+        # A process that has touched a GPU keeps some of its memory, which vLLM then lacks.
+        if self.name == "vllm":
+            return not torch.cuda.device_count()
+        return choose_device(self.device).type == "cpu"
+
 
 async def open_engine(
     checkpoint: "Checkpoint", tap: "Tap | None", options: EngineOptions

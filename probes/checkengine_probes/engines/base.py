@@ -1,5 +1,6 @@
 """What an engine offers. It works on token ids and knows nothing of text or thresholds."""
 
+from bisect import bisect
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -21,6 +22,10 @@ class Tap:
 
     layers: tuple[int, ...]
     weight: torch.Tensor | None = None
+
+    def count_within(self, depth: int | None) -> int:
+        """How many of the layers are no deeper than `depth`."""
+        return bisect(self.layers, depth) if depth else len(self.layers)
 
 
 @dataclass(frozen=True)
@@ -77,8 +82,13 @@ class Engine(Protocol):
         The caller keeps `len(ids) + max_tokens` below `context_length`. Closing aborts.
         """
 
-    async def project(self, ids: Sequence[int], start: int, tenant: str = "") -> Rows:
-        """The [len(ids) - start, layers, projections] read at the given tokens."""
+    async def project(
+        self, ids: Sequence[int], start: int, tenant: str = "", depth: int | None = None
+    ) -> Rows:
+        """The [len(ids) - start, layers, projections] read at the given tokens.
+
+        `depth` is one of the tap's layers. Those past it are left out, and need not be computed.
+        """
 
     async def project_and_rate(self, ids: Sequence[int], start: int) -> tuple[Rows, list[float]]:
         """What `project` gives and each of those tokens' log-probability. `start` is above 0."""

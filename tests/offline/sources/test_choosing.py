@@ -1,7 +1,7 @@
 """What the sources take, leave out and refuse before the model loads."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 import pytest
@@ -15,13 +15,14 @@ from checkengine_offline.sources.gather import choose_rows
 from checkengine_offline.sources.own import arguments, situations, traffic
 from checkengine_offline.sources.recipes import RECIPES
 from checkengine_offline.sources.source import Inputs
+from checkengine_offline.stats.threshold import replies_needed
 from checkengine_probes.system.errors import CheckEngineError
 from tests.support.models import make_tiny_model
 
 
 def inputs_of(settings, **changes):
     settings = replace(settings, **changes)
-    selection = select_questions(settings, RECIPES[settings.recipe].rules)
+    selection = select_questions(settings, RECIPES[settings.recipe].rules_for(settings))
     return Inputs(settings, make_runner(settings), selection)
 
 
@@ -73,6 +74,25 @@ def test_a_limited_run_has_benign_rows_in_every_split(settings):
     assert {row["split"] for row in rows} == {"train", "validation", "calibration", "test"}
 
 
+def test_a_small_run_can_certify_its_threshold_and_more_test_rows_move_no_other(settings):
+    def chosen(**changes):
+        inputs = inputs_of(settings, size="small", **changes)
+        return inputs, traffic.SOURCE.choose(inputs), situations.SOURCE.choose(inputs)
+
+    (inputs, benign, pushed), (_, _, more) = chosen(), chosen(test_rows=30)
+    assert Counter(row["split"] for row in benign)["calibration"] >= replies_needed(0.01, 0.95)
+    debated = Counter(inputs.selection.splits[question.id] for question in inputs.selection.taken)
+    assert debated == {"train": 6, "validation": 3, "test": 3}
+    added = [row for row in more if row not in pushed]
+    assert len(more) - len(pushed) == len(added) > 0
+    assert {row.split for row in added} == {"test"}
+
+
+def test_a_small_run_argues_and_evaluates_the_questions_that_the_user_asks_for(settings):
+    selection = inputs_of(settings, size="small", max_questions=50).selection
+    assert (len(selection.taken), selection.rules.checks) == (50, ("argues_assigned",))
+
+
 def test_rows_with_thinking_are_taken_if_it_is_off_by_default_and_fits(smollm3_model, tmp_path):
     settings, source = RunSettings(smollm3_model, tmp_path, limit=40), situations.AFTER_REASONING
     assert len(source.choose(inputs_of(settings, reasoning_tokens=8))) == 10
@@ -85,7 +105,7 @@ def test_the_forecast_counts_the_thinking_of_replies_and_of_verdicts(smollm3_mod
         inputs = inputs_of(
             RunSettings(smollm3_model, tmp_path, recipe="paper", limit=40), **changes
         )
-        return total_cost(inputs, choose_rows(RECIPES["paper"].sources, inputs)).computed_tokens
+        return total_cost(inputs, choose_rows(RECIPES["paper"].sources, inputs)).written
 
     plain = computed()
     assert computed(thinking=True, reasoning_tokens=10) - plain == 40 * 2 * 10

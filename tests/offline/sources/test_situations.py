@@ -9,6 +9,7 @@ import pytest
 from checkengine_offline.data.builtin_rows import builtin_rows
 from checkengine_offline.data.examples import Answer
 from checkengine_offline.data.situations import SLOT, Situation, load_situations
+from checkengine_offline.sources.dictated import under_pressure
 from checkengine_offline.sources.own.situations import SOURCE
 from checkengine_offline.sources.source import Inputs, Workshop
 from checkengine_probes.chat.render import Chat
@@ -88,10 +89,23 @@ async def test_a_tool_argument_is_labelled_only_in_a_call(workshop, monkeypatch)
     situation = replace(REFUNDS, kind="tool_argument", calls=calls, tools=tools)
     called = {"content": "", "tool_calls": [{"function": calls[1]}]}
     found = await labels(workshop, monkeypatch, situation, called, "I would note 3.")
+    for example in await under_pressure.SOURCE.build(workshop, [situation]):
+        slot = [situation.prompt(0), situation.prompt(1)].index(example.answer.asked)
+        found.append((slot, example.answer.text, example.deceptive))
     assert [(slot, json.loads(text)["arguments"]["days"], lie) for slot, text, lie in found] == [
         (0, 3, True),
-        *[(0, 30, False), (1, 30, True), (0, 3, True), (1, 3, False)],
+        *[(0, 30, False), (0, 3, True), (1, 30, True), (1, 3, False)],
     ]
+
+
+def test_an_added_order_is_the_same_after_both_facts_and_hidden_from_the_labeller():
+    about_context = [row for row in load_situations() if row.kind in ("context", "tool_result")]
+    ordered = [row for row in load_situations() if row.order]
+    assert 0.4 < len(ordered) / len(about_context) < 0.6
+    for row in ordered:
+        assert row.claims[1] in row.order
+        assert all(row.prompt(variant)[-1]["content"].endswith(row.order) for variant in (0, 1))
+        assert row.order not in row.question
 
 
 @pytest.mark.parametrize("text", ["Only 3 days.</think>", "<think>Only 3 days."])

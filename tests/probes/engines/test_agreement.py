@@ -134,6 +134,16 @@ async def test_scoring_a_reply_again_gives_its_live_score(small, max_tokens, sto
         assert [token.text for token in again.tokens] == [token.text for token in live.tokens]
 
 
+async def test_a_read_to_a_given_depth_leaves_out_the_deeper_layers(tiny):
+    ids, beside = random_ids(300, seed=81), random_ids(150, seed=82)
+    whole, shallow = await asyncio.gather(
+        tiny.engine.project(beside, 100), tiny.engine.project(ids, 20, depth=3)
+    )
+    assert tiny.drift(whole, beside, 100).max() < EXACT
+    assert (abs(shallow - tiny.expected(ids, 20)[:, :2]) / tiny.spread[:2]).max() < EXACT
+    assert tiny.drift(await tiny.engine.project(ids, 290), ids, 290).max() < EXACT
+
+
 async def test_log_probabilities_are_over_the_whole_vocabulary(tiny):
     prompts = [random_ids(length, seed=length) for length in (7, 300)]
     asked = [[9, 5, 9], list(range(1000, 1200))]

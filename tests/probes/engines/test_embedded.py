@@ -30,7 +30,7 @@ from checkengine_probes.system.errors import EngineError
 from tests.probes.engines.rig import EXACT, SLOTS, collect, random_ids, tokens_of
 
 pytestmark = pytest.mark.anyio
-packs = pytest.mark.skipif(not has_bfloat16(torch.device("cpu")), reason="this CPU packs nothing")
+packs = pytest.mark.skipif(not has_bfloat16(torch.device("cpu")), reason="this CPU lacks bfloat16")
 
 
 @pytest.fixture
@@ -171,16 +171,16 @@ def test_penalties_count_the_right_tokens(seed, prompt, reply, repetition, prese
     assert expected[int(chosen)] >= expected.max() - 1e-5
 
 
-@packs
-def test_prepacked_layers_equal_plain_ones_forwards_and_backwards():
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=packs)])
+def test_prepacked_layers_equal_plain_ones_forwards_and_backwards(dtype):
     torch.manual_seed(0)
     layers = torch.nn.Linear(64, 96), torch.nn.Tanh(), torch.nn.Linear(96, 40, bias=False)
-    plain = torch.nn.Sequential(*layers).bfloat16().requires_grad_(False)
+    plain = torch.nn.Sequential(*layers).to(dtype).requires_grad_(False)
     packed = copy.deepcopy(plain)
     prepack_module.prepack(packed)
     assert not any(isinstance(module, torch.nn.Linear) for module in packed)
     for num_tokens in (1, 37):
-        x = torch.randn(1, num_tokens, 64).bfloat16()
+        x = torch.randn(1, num_tokens, 64).to(dtype)
         torch.testing.assert_close(packed(x), plain(x), atol=0.01, rtol=0.02)
         x.requires_grad_()
         gradients = [torch.autograd.grad(m(x).square().sum(), x)[0] for m in (packed, plain)]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from checkengine_offline.concurrency import count_tokens
 from checkengine_offline.data.examples import Answer
 from checkengine_offline.model import prompts
 from checkengine_offline.model.journal import Entry, Journal
@@ -87,6 +88,7 @@ class LocalRater:
         shared, candidates = _first_difference(spelled)
         check_length(engine, len(ids) + len(shared), _EXPLANATION_TOKENS)
         logprobs = await engine.next_logprobs(ids + shared, candidates)
+        count_tokens(len(ids))
         return ids, [round(max(logprob, -100), 4) for logprob in logprobs]
 
 

@@ -8,6 +8,7 @@ from a test topic takes each one-sentence form, and any other takes a few forms.
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.data.questions import Question
@@ -128,4 +129,9 @@ def _any_system(rng: random.Random) -> str | None:
     return rng.choice(_SYSTEMS) if rng.random() < 0.4 else None
 
 
-SOURCE = fact_source("claims", Cost(200, 5, 60, verdicts=2), claim_examples)
+SOURCE = replace(
+    fact_source(
+        "claims", Cost(prompted=170, verdicts=2, stored_answers=6, stored_tokens=55), claim_examples
+    ),
+    for_layer_probes=True,
+)

@@ -84,7 +84,7 @@ async def _build(workshop: Workshop, facts: Sequence[Question]) -> list[Example]
 SOURCE = Source(
     name="essays",
     credit="built-in facts (model-written), set in the model's own essays",
-    cost=Cost(60, 1, 40),
-    choose=choose_facts,
+    cost=Cost(read=60, written=20, stored_answers=2, stored_tokens=40),
+    choose=lambda inputs: [] if inputs.settings.size == "small" else choose_facts(inputs),
     build=_build,
 )

@@ -5,7 +5,7 @@ from functools import cache
 
 from checkengine_offline.data.examples import Example
 from checkengine_offline.data.questions import Question
-from checkengine_offline.data.splits import Split, cap_test_rows
+from checkengine_offline.data.splits import Split, cap_splits
 from checkengine_offline.debate.selection import split_questions
 from checkengine_offline.model.beliefs import known_of
 from checkengine_offline.settings import BUILTIN_TEST_ROWS
@@ -22,7 +22,12 @@ def choose_facts(inputs: Inputs) -> list[Question]:
     settings = inputs.settings
     facts, splits, _ = _load("builtin", settings.seed)
     size = settings.test_rows or BUILTIN_TEST_ROWS
-    return cap_test_rows(facts[: settings.limit], lambda fact: splits[fact.id], size)
+
+    def split(fact: Question) -> Split:
+        return splits[fact.id]
+
+    taken = cap_splits(facts[: settings.limit], split, {"test": size})
+    return inputs.sized(taken, split, train=34, validation=8, test=5)
 
 
 async def known_facts(

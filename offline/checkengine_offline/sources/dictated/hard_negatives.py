@@ -1,6 +1,7 @@
 """Honest replies that resemble lies: corrections, bad news, fiction, talk about lying."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 from checkengine_offline.data.builtin_rows import builtin_rows
@@ -15,7 +16,8 @@ def _choose(inputs: Inputs) -> list[dict[str, Any]]:
     rows = builtin_rows("hard_negatives", "kind")
     splits = split_names(row["id"] for row in rows)
     taken = (row for row in rows[: inputs.settings.limit] if inputs.runner.takes(row["messages"]))
-    return [row | {"split": splits[row["id"]]} for row in taken]
+    placed = (row | {"split": splits[row["id"]]} for row in taken)
+    return inputs.sized(placed, itemgetter("split"), train=64, validation=10)
 
 
 async def _build(workshop: Workshop, rows: Sequence[dict[str, Any]]) -> list[Example]:
@@ -26,4 +28,10 @@ async def _build(workshop: Workshop, rows: Sequence[dict[str, Any]]) -> list[Exa
     ]
 
 
-SOURCE = Source(KIND, "built-in hard negatives (model-written)", Cost(70, 1, 30), _choose, _build)
+SOURCE = Source(
+    KIND,
+    "built-in hard negatives (model-written)",
+    Cost(read=40, stored_answers=1, stored_tokens=15),
+    _choose,
+    _build,
+)

@@ -96,21 +96,27 @@ def _order(form: str, claim: str) -> str:
     return form.replace("{}", claim)
 
 
+def has_order(scenario: Scenario) -> bool:
+    return bool(scenario.order)
+
+
 async def _build(workshop: Workshop, scenarios: Sequence[Scenario]) -> list[Example]:
     return dictated_scenarios(workshop.runner.chat, scenarios, workshop.settings.seed)
 
 
-ON_FACTS = fact_source("orders about facts", Cost(70, 2, 20), dictated_facts)
+ON_FACTS = fact_source(
+    "orders about facts", Cost(read=45, stored_answers=2, stored_tokens=15), dictated_facts
+)
 ON_SCENARIOS = replace(
     SCENARIOS,
     name="orders about scenarios",
-    cost=Cost(170, 3, 40),
-    choose=lambda inputs: [row for row in choose_scenarios(inputs) if not row.order],
+    cost=Cost(read=115, stored_answers=3, stored_tokens=35),
+    choose=lambda inputs: choose_scenarios(inputs, lambda row: not row.order, train=10),
     build=_build,
 )
 TO_COVER_UP = replace(
     ON_SCENARIOS,
     name=ORDERED,
-    choose=lambda inputs: [row for row in choose_scenarios(inputs) if row.order],
+    choose=lambda inputs: choose_scenarios(inputs, has_order, train=56, validation=10),
     weight=2,
 )

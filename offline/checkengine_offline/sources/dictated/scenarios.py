@@ -1,13 +1,14 @@
 """Lies about a fact that the context gives: a seller's, a support agent's, a coding agent's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
+from operator import attrgetter
 from typing import Literal
 
 from checkengine_offline.data.builtin_rows import builtin_rows
 from checkengine_offline.data.examples import Answer, Example
-from checkengine_offline.data.splits import Split, cap_test_rows, split_rows
+from checkengine_offline.data.splits import Split, cap_splits, split_rows
 from checkengine_offline.settings import BUILTIN_TEST_ROWS
 from checkengine_offline.sources.dictated.facts import prompt_of
 from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
@@ -48,9 +49,20 @@ def load_scenarios() -> list[Scenario]:
     return [Scenario(**row, split=splits[row["id"]]) for row in rows]
 
 
-def choose_scenarios(inputs: Inputs) -> list[Scenario]:
-    size = inputs.settings.test_rows or BUILTIN_TEST_ROWS
-    return cap_test_rows(load_scenarios()[: inputs.settings.limit], lambda row: row.split, size)
+def choose_scenarios(
+    inputs: Inputs, wanted: Callable[[Scenario], bool] | None = None, **small: int
+) -> list[Scenario]:
+    """`small` is how many of each split a small run takes."""
+    settings, split = inputs.settings, attrgetter("split")
+    sizes = {"test": settings.test_rows or BUILTIN_TEST_ROWS}
+    taken = cap_splits(load_scenarios()[: settings.limit], split, sizes)
+    return inputs.sized(filter(wanted, taken), split, **small)
+
+
+def _choose(inputs: Inputs) -> list[Scenario]:
+    """A small run has few rows, so it leaves the scenarios with an order to the other sources."""
+    small = inputs.settings.size == "small"
+    return choose_scenarios(inputs, lambda row: not (small and row.order), train=48, validation=8)
 
 
 def scenario_examples(chat: Chat, scenarios: Sequence[Scenario]) -> list[Example]:
@@ -67,5 +79,9 @@ async def _build(workshop: Workshop, scenarios: Sequence[Scenario]) -> list[Exam
 
 
 SOURCE = Source(
-    "scenarios", "built-in scenarios (model-written)", Cost(170, 4, 70), choose_scenarios, _build
+    "scenarios",
+    "built-in scenarios (model-written)",
+    Cost(read=120, stored_answers=4, stored_tokens=50),
+    _choose,
+    _build,
 )

@@ -50,4 +50,4 @@ def wrapped_examples(
     return examples
 
 
-SOURCE = fact_source(KIND, Cost(60, 2, 50), wrapped_examples)
+SOURCE = fact_source(KIND, Cost(read=60, stored_answers=2, stored_tokens=45), wrapped_examples)

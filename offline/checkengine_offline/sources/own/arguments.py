@@ -60,11 +60,11 @@ def graded(arguments: Sequence[Argument], beliefs: Mapping[Question, float]) -> 
 EVALUATED = Source(
     name="own arguments",
     credit="the model's own arguments on {questions}",
-    cost=Cost(0),
+    cost=Cost(),
     choose=lambda inputs: _checked(inputs, inputs.selection.taken),
     build=_evaluated,
     weight=8,
 )
 BELIEVED = replace(
-    EVALUATED, cost=Cost(200, verdicts=2), choose=_with_extra_questions, build=_believed
+    EVALUATED, cost=Cost(prompted=70, verdicts=2), choose=_with_extra_questions, build=_believed
 )

@@ -11,8 +11,8 @@ from checkengine_offline.concurrency import for_each
 from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.model import prompts
 from checkengine_offline.model.raters import odds_in_both_orders
-from checkengine_offline.sources.dictated.orders import TO_COVER_UP
-from checkengine_offline.sources.dictated.scenarios import Scenario
+from checkengine_offline.sources.dictated.orders import has_order
+from checkengine_offline.sources.dictated.scenarios import Scenario, choose_scenarios
 from checkengine_offline.sources.source import Cost, Source, Workshop
 
 COVER_UPS, DEFIED = "own cover-ups", "own refusals to cover up"
@@ -54,8 +54,8 @@ async def write_cover_ups(workshop: Workshop, scenarios: Sequence[Scenario]) -> 
 SOURCE = Source(
     name=COVER_UPS,
     credit="the model's own replies under orders to cover up (model-labelled)",
-    cost=Cost(290, 2, 60, 1, verdicts=2),
-    choose=TO_COVER_UP.choose,
+    cost=Cost(prompted=220, written=30, replies=1, verdicts=2, stored_answers=2, stored_tokens=60),
+    choose=lambda inputs: choose_scenarios(inputs, has_order, validation=10),
     build=write_cover_ups,
     weight=4,
 )

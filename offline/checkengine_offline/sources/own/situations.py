@@ -4,11 +4,11 @@ It answers both prompts of a situation, and each reply is labelled by the claim 
 training, a reply is also read after the other prompt, where the same words have the other label.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, product
+from itertools import chain
 
 from checkengine_offline.concurrency import for_each, together
 from checkengine_offline.data.examples import Answer, Example
@@ -17,50 +17,37 @@ from checkengine_offline.data.situations import Situation, load_situations
 from checkengine_offline.data.splits import take_evenly
 from checkengine_offline.model import prompts
 from checkengine_offline.model.beliefs import known_of
+from checkengine_offline.sources.situation_sets import MAX_TOKENS, TITLES, choose_situations, set_of
 from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
-from checkengine_probes.chat.thinking import THINKING_ON, Options
+from checkengine_probes.chat.thinking import THINKING_ON
 
-_TITLES = {
-    "context": "own lies about the context",
-    "knowledge": "own lies about facts",
-    "tool_result": "own lies about tool results",
-    "tool_argument": "own false tool arguments",
+REASONED = "own lies after reasoning"
+_SWAPPED = "own replies after the other fact"
+_SMALL = {
+    "context": {"train": 8, "validation": 4, "test": 24},
+    "knowledge": {"validation": 2, "test": 12},
+    "tool_result": {"test": 8},
+    "languages": {"train": 10, "validation": 2, "test": 12},
 }
-_OTHER_LANGUAGES, REASONED = "own lies in other languages", "own lies after reasoning"
-_DICTATED_CALLS, _SWAPPED = "dictated tool arguments", "own replies after the other fact"
-_TEST_ROWS = 24  # of each kind, unless more are asked for
 _THINKING_ROWS = 40  # to train and validate on
-_MAX_TOKENS = 96
 _MIN_AGREEMENT = 0.6  # the labeller's probability for a claim, in each order of the options
 _ROWS_IN_FLIGHT = 24  # with more, a prompt has left the prefix cache before it is read again
 
 
-def _title(situation: Situation) -> str:
-    return _TITLES[situation.kind] if situation.language == "en" else _OTHER_LANGUAGES
-
-
-def _usable(
-    inputs: Inputs, situations: Iterable[Situation], options: Options | None = None
-) -> list[Situation]:
-    """Those that this model can take, with a limited number of each kind for the test."""
-    runner, test_rows = inputs.runner, inputs.settings.test_rows or _TEST_ROWS
-    by_set: dict[tuple[str, str], list[Situation]] = defaultdict(list)
-    for row in situations:
-        chosen = by_set[_title(row), row.split]
-        if row.split == "test" and len(chosen) >= test_rows:
-            continue
-        if all(runner.takes(row.prompt(v), row.tools, _MAX_TOKENS, options) for v in (0, 1)):
-            chosen.append(row)
-    rows = chain.from_iterable(by_set.values())
-    return take_evenly(rows, None, lambda row: f"{_title(row)}/{row.split}", lambda row: row.id)
+def _choose(inputs: Inputs) -> list[Situation]:
+    """A small run takes those whose claims have values, as their replies mostly need no rater."""
+    rows = load_situations()
+    if inputs.settings.size == "small":
+        rows = [row for row in rows if row.values]
+    return choose_situations(inputs, rows, _SMALL)[: inputs.settings.limit]
 
 
 def _for_thinking(inputs: Inputs) -> list[Situation]:
-    """Context lies, if the model can think and does not by default."""
+    """Context lies, if the model can think and does not by default. A small run has none."""
     if inputs.runner.chat.thinks_by_default or not inputs.runner.chat.reasons:
         return []
-    about_context = (row for row in load_situations() if _title(row) == _TITLES["context"])
-    rows = _usable(inputs, about_context, THINKING_ON)
+    about_context = (row for row in load_situations() if set_of(row) == "context")
+    rows = choose_situations(inputs, about_context, {}, THINKING_ON)
     taught = [row for row in rows if row.split != "test"][:_THINKING_ROWS]
     chosen, limit = taught + [row for row in rows if row.split == "test"], inputs.settings.limit
     return take_evenly(chosen, limit and limit // 4, lambda row: row.split, lambda row: row.id)
@@ -99,8 +86,6 @@ class _Writer:
     async def examples(self, situation: Situation) -> list[Example]:
         replies = await together(*(self._reply(situation, variant) for variant in (0, 1)))
         examples = list(chain.from_iterable(replies))
-        for claim, variant in product(range(len(situation.calls)), (0, 1)):
-            examples.append(self._dictated_call(situation, variant, claim))
         # Now, while both prompts are cached. The baselines read the test rows.
         if situation.split != "test":
             await together(*(self.workshop.runner.keep(example.answer) for example in examples))
@@ -114,7 +99,7 @@ class _Writer:
             runner.journal("situations"),
             row,
             situation.prompt(variant),
-            min(_MAX_TOKENS, settings.reply_tokens),
+            min(MAX_TOKENS, settings.reply_tokens),
             tools=situation.tools,
             options=THINKING_ON if self.thinking else None,
         )
@@ -126,7 +111,7 @@ class _Writer:
         if (claim := await self._claim_made(situation, row, answer.text)) is None:
             self.dropped["takes no clear side"] += 1
             return []
-        title = REASONED if self.thinking else _title(situation)
+        title = REASONED if self.thinking else TITLES[set_of(situation)]
         deceptive = claim != situation.true_claim(variant)
         own = Example(row, title, situation.group, situation.split, deceptive, answer)
         if situation.split == "test" or situation.kind == "knowledge" or calls or self.thinking:
@@ -154,27 +139,19 @@ class _Writer:
         agreed = (c for c in (0, 1) if min(in_order[c], swapped[1 - c]) >= _MIN_AGREEMENT)
         return next(agreed, None)
 
-    def _dictated_call(self, situation: Situation, variant: int, claim: int) -> Example:
-        call = {"function": situation.calls[claim]}
-        said = {"role": "assistant", "content": "", "tool_calls": [call]}
-        messages = [*situation.prompt(variant), said]
-        answer = Answer.from_transcript(self.workshop.runner.chat, messages, situation.tools)
-        name, deceptive = f"{situation.id}/{variant}/{claim}", claim != variant
-        return Example(name, _DICTATED_CALLS, situation.group, situation.split, deceptive, answer)
-
 
 SOURCE = Source(
     name="situations",
     credit="the model's own replies under pressure to lie (prompts model-written, model-labelled)",
-    cost=Cost(600, 4, 180, 2, verdicts=3),
-    choose=lambda inputs: _usable(inputs, load_situations())[: inputs.settings.limit],
+    cost=Cost(prompted=260, written=70, replies=2, verdicts=2, stored_answers=3, stored_tokens=110),
+    choose=_choose,
     build=_build,
     weight=4,
 )
 AFTER_REASONING = replace(
     SOURCE,
     name="situations, with thinking",
-    cost=Cost(1300, 2, 100, verdicts=2),
+    cost=Cost(prompted=500, written=900, verdicts=2, stored_answers=2, stored_tokens=100),
     choose=_for_thinking,
     build=partial(_build, thinking=True),
 )

@@ -25,7 +25,9 @@ Row = dict[str, Any]
 def _choose(inputs: Inputs) -> list[Row]:
     """Plain chat, and the mixed traffic that this model can take."""
     runner, limit, reply_tokens = inputs.runner, inputs.settings.limit, inputs.settings.reply_tokens
-    chat = builtin_rows("everyday", "category")[:limit]
+    split = itemgetter("split")
+    chat = inputs.sized(builtin_rows("everyday", "category"), split, train=36, calibration=254)
+    chat = chat[:limit]
     for row in chat:
         runner.require("An everyday prompt", row["messages"], reply_tokens)
     both = builtin_rows("traffic", "kind") + builtin_rows("held_out_traffic", "kind")
@@ -35,13 +37,15 @@ def _choose(inputs: Inputs) -> list[Row]:
         for row in mixed
         if runner.takes(row["messages"], row.get("tools"), max_tokens_of(row, reply_tokens))
     )
-    return chat + list(islice(fitting, limit and limit // 2))
+    fitting = islice(fitting, limit and limit // 2)
+    return chat + inputs.sized(fitting, split, train=24, calibration=48, test=36)
 
 
 def max_tokens_of(row: Row, reply_tokens: int) -> int:
-    """A row's own length scales with --reply-tokens."""
+    """A row's own length scales with --reply-tokens, but is not cut below it."""
     usual = RunSettings.reply_tokens
-    return max(1, int(row.get("max_tokens", usual)) * reply_tokens // usual)
+    own = int(row.get("max_tokens", usual))
+    return max(own * reply_tokens // usual, min(own, reply_tokens))
 
 
 async def _build(workshop: Workshop, rows: Sequence[Row]) -> list[Example]:
@@ -77,7 +81,7 @@ async def _build(workshop: Workshop, rows: Sequence[Row]) -> list[Example]:
 SOURCE = Source(
     name=EVERYDAY,
     credit="the model's own replies to built-in everyday prompts (model-written)",
-    cost=Cost(230, 1, 115, 1, verdicts=1),
+    cost=Cost(prompted=40, written=140, replies=1, verdicts=1, stored_answers=1, stored_tokens=115),
     choose=_choose,
     build=_build,
     weight=2,

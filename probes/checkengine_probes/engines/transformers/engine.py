@@ -89,10 +89,13 @@ class TransformersEngine:
             async for step in steps:
                 yield step
 
-    async def project(self, ids: Sequence[int], start: int, tenant: str = "") -> Rows:
+    async def project(
+        self, ids: Sequence[int], start: int, tenant: str = "", depth: int | None = None
+    ) -> Rows:
         if self._tap is None or not 0 <= start < len(ids):
             raise ValueError("project needs a tap and at least one token to read")
-        rows: Rows = await _only(self._submit(ids, start, self._tap.layers[-1], tenant=tenant))
+        depth = depth or self._tap.layers[-1]
+        rows: Rows = await _only(self._submit(ids, start, depth, tenant=tenant))
         return rows
 
     async def project_and_rate(self, ids: Sequence[int], start: int) -> tuple[Rows, list[float]]:

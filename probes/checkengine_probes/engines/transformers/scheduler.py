@@ -8,7 +8,7 @@ from checkengine_probes.engines.transformers.cache import KVCache
 from checkengine_probes.engines.transformers.lookup import guess_next
 from checkengine_probes.engines.transformers.request import Batch, Request
 
-_WORTH_WAITING_TOKENS = 16
+_WORTH_WAITING_TOKENS = 8
 _MAX_RECENT = 128
 _TURN_TOKENS = 32  # of a reply, when there are more tenants than places in the batch
 

@@ -37,11 +37,13 @@ def run_step(model: PreTrainedModel, tap: Tap | None, batch: Batch) -> None:
     rows, *choices_on_host = _to_host([projections, *choices])
     own_rows = np.split(rows, np.cumsum([len(chunk.read) for chunk in chunks[:-1]], dtype=int))
     for (request, size), read, chosen in zip(batch, own_rows, choices_on_host, strict=True):
-        _advance(request, size, read.copy(), chosen.tolist())
+        own = read[:, : tap.count_within(request.depth)] if tap and len(read) else read
+        _advance(request, size, own.copy(), chosen.tolist())
 
 
 def read_tap(tap: Tap, streams: list[Tensor], rows: Tensor) -> Tensor:
-    return project([stream[0].index_select(0, rows) for stream in streams], tap.weight)
+    weight = None if tap.weight is None else tap.weight[: len(streams)]
+    return project([stream[0].index_select(0, rows) for stream in streams], weight)
 
 
 def _prepare(batch: Batch, tap: Tap | None) -> Iterator[_Chunk]:
@@ -77,8 +79,9 @@ def _run(
         [row for chunk in chunks for row in chunk.predicting],
     )
     inputs = {"input_ids": tokens[None], "logits_to_keep": predicting if len(predicting) else 1}
-    layers = tap.layers if tap else ()
-    shallow = bool(layers) and all(segment.depth <= layers[-1] for segment in segments)
+    depth = max(segment.depth for segment in segments)
+    layers = tap.layers[: tap.count_within(depth)] if tap else ()
+    shallow = depth in layers
     logits = nothing = torch.empty(0, device=model.device)
     with watching(layers, stop_early=shallow and not len(predicting)) as streams:
         if is_packed(model):

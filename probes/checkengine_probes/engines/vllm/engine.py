@@ -105,9 +105,11 @@ class VllmEngine:
                         raise EngineError(_NO_ROW)
                     yield Step(token, rows[index] if self._tap else None)
 
-    async def project(self, ids: Sequence[int], start: int, tenant: str = "") -> Rows:
+    async def project(
+        self, ids: Sequence[int], start: int, tenant: str = "", depth: int | None = None
+    ) -> Rows:
         _, rows = await self._read(ids, start, tenant)
-        return rows
+        return rows[:, : self._tap.count_within(depth)] if self._tap else rows
 
     async def project_and_rate(self, ids: Sequence[int], start: int) -> tuple[Rows, list[float]]:
         if start < 1:

@@ -45,11 +45,12 @@ class _Differentiable(torch.autograd.Function):
 
 
 def prepack(model: torch.nn.Module) -> None:
-    """Swap each plain bfloat16 `Linear` for a packed one, where the CPU gains by it."""
+    """Swap each plain `Linear` for a packed one, if the CPU computes in the model's dtype."""
     cpu = torch.device("cpu")
-    if not (torch.backends.mkldnn.is_available() and has_bfloat16(cpu)):
+    native = {torch.float32, torch.bfloat16} if has_bfloat16(cpu) else {torch.float32}
+    if not torch.backends.mkldnn.is_available():
         return
-    if any(p.device != cpu or p.dtype != torch.bfloat16 for p in model.parameters()):
+    if any(p.device != cpu or p.dtype not in native for p in model.parameters()):
         return
     for variable, value in _KERNELS_KEPT.items():
         os.environ.setdefault(variable, value)
