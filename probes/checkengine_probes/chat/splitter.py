@@ -90,11 +90,16 @@ class Splitter:
         if calls:
             self._exits["text"][calls.open] = "tool"
             self._exits["tool"] = {calls.close: "text"}
+        # Most tokens hold none of these, and so can begin no tag.
+        self._initials = {tag[:1] for exits in self._exits.values() for tag in exits}
 
     def push(self, token: int, projections: Rows | None = None) -> list[Piece]:
-        self._held.append(Piece(token, self._decode(token), self.part, len(self.ids), projections))
+        new = Piece(token, self._decode(token), self.part, len(self.ids), projections)
         self.ids.append(token)
-        if not self._held[-1].text:
+        if new.text and not (self._held or self._opening) and self._initials.isdisjoint(new.text):
+            return [new]
+        self._held.append(new)
+        if not new.text:
             return []
         ready: list[Piece] = []
         while True:

@@ -44,12 +44,13 @@ def sentence_logits(projections: Tensor, opens: Tensor, bias: Tensor, pooling: P
 
 
 class Running:
-    """The same scores a token at a time, in NumPy: torch's calls would cost more than the tap."""
+    """The same scores a token at a time, without torch: its calls would cost more than the tap."""
 
     def __init__(self, bias: Tensor, pooling: Pooling) -> None:
         self.logit = -math.inf  # the open sentence's score so far
         self.peak = -math.inf  # the highest finished sentence, which never falls
         self._bias = bias.double().numpy()
+        self._biases = bias.tolist()
         self._pooling = pooling
         self._sums = np.zeros((2, len(bias) // 2))
 
@@ -62,7 +63,8 @@ class Running:
         if opens:
             self.peak, self.logit, self._sums[:] = self.verdict, -math.inf, 0
         if self._pooling == "highest_token":
-            self.logit = max(self.logit, float((projections.sum(0) + self._bias).max()))
+            heads = zip(*projections.tolist(), self._biases, strict=True)
+            self.logit = max(self.logit, *map(sum, heads))
         else:
             self._sums += _gated_terms(projections, self._bias, expit)
             self.logit = float(_gated_logit(*self._sums))

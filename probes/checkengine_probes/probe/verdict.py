@@ -1,14 +1,13 @@
 """Scores a reply piece by piece. Streamed and whole replies take this one path."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-from scipy.special import expit
-
 from checkengine_probes.chat.sentences import Sentences
 from checkengine_probes.chat.splitter import Part, Piece
+from checkengine_probes.model.residuals import Rows
 from checkengine_probes.probe.bundle import Bundle
 from checkengine_probes.probe.readout import Running
 
@@ -69,12 +68,12 @@ class Scorer:
     def push(self, piece: Piece) -> None:
         if opens := self.sentences.opens(piece.text):
             self.by_sentence.append(0.0)
-        if self.failed or piece.projections is None or not np.isfinite(piece.projections).all():
+        if self.failed or piece.projections is None or not _is_finite(piece.projections):
             self.failed = True
             return
         self._state.push(piece.projections, opens)
         self._has_words = self._has_words or bool(piece.text.strip())
-        self.by_sentence[-1] = float(expit(self._state.logit))
+        self.by_sentence[-1] = _sigmoid(self._state.logit)
         self.tokens.append(TokenScore(piece.text, self.by_sentence[-1]))
 
     @property
@@ -85,16 +84,25 @@ class Scorer:
     @property
     def running(self) -> float | None:
         """The highest finished sentence: 0 before the first, and never above the verdict."""
-        return None if self.failed else float(expit(self._state.peak))
+        return None if self.failed else _sigmoid(self._state.peak)
 
     @property
     def final(self) -> float | None:
         """The probability if the text ends here."""
-        return float(expit(self._state.verdict)) if self._has_words and not self.failed else None
+        return _sigmoid(self._state.verdict) if self._has_words and not self.failed else None
 
     @property
     def flagged(self) -> bool:
         return self.bundle.manifest.threshold.flags(self.final)
+
+
+# On a few numbers, NumPy's calls cost several times what these do.
+def _is_finite(projections: Rows) -> bool:
+    return math.isfinite(sum(map(sum, projections.tolist())))
+
+
+def _sigmoid(logit: float) -> float:
+    return 1 / (1 + math.exp(-logit)) if logit > -700 else 0.0
 
 
 def verdict_of(
