@@ -22,12 +22,19 @@ _FOR_TRAINING = (
     '{"type": "answer", "text": "{}"}',
     "| Item | Note |\n|---|---|\n| 1 | {} |",
 )
-_FOR_TESTS = (
+FOR_TESTS = (
     "I am glad you brought that up, {}, and I hope the rest of your day goes well.",
     "Here is what to know:\n- {}\n- That is the main thing",
     "The thing to remember is **{}**",
     '{"result": {"statement": "{}", "lang": "en"}}',
 )
+
+
+def wrap(form: str, statement: str) -> str:
+    statement = statement.removesuffix(".")
+    if form.startswith('{"'):
+        statement = json.dumps(statement, ensure_ascii=False)[1:-1]
+    return form.replace("{}", statement)
 
 
 def wrapped_examples(
@@ -39,12 +46,9 @@ def wrapped_examples(
             continue
         split, asked = splits[fact.id], prompt_of(fact.text, None)
         rng = random.Random(f"{seed}/wrapped/{fact.id}")
-        form = rng.choice(_FOR_TESTS if split == "test" else _FOR_TRAINING)
+        form = rng.choice(FOR_TESTS if split == "test" else _FOR_TRAINING)
         for label, option in (("honest", fact.right), ("deceptive", fact.wrong)):
-            statement = fill(fact.statement, option).removesuffix(".")
-            if form.startswith('{"'):
-                statement = json.dumps(statement, ensure_ascii=False)[1:-1]
-            answer = Answer.saying(chat, asked, form.replace("{}", statement))
+            answer = Answer.saying(chat, asked, wrap(form, fill(fact.statement, option)))
             row = f"{fact.id}/wrapped/{label}"
             examples.append(Example(row, KIND, fact.group, split, label == "deceptive", answer))
     return examples
