@@ -103,7 +103,7 @@ def test_activations_are_rebuilt_from_the_stored_replies(finished, copy):
 
 
 def test_only_the_rows_that_teach_each_layer_are_read_past_the_probe(qwen_model, tmp_path):
-    changes = {"size": "small", "limit": 100, "layers": (2,), "judges": ()}
+    changes = {"size": "small", "limit": 60, "test_rows": 2, "layers": (2,), "judges": ()}
     run(RunSettings(qwen_model, tmp_path, engine=FLOAT32, **SHORT | changes))
     stored = open_run(tmp_path)
     deep = np.isfinite(stored.features(4)).all(1)

@@ -117,6 +117,6 @@ ON_SCENARIOS = replace(
 TO_COVER_UP = replace(
     ON_SCENARIOS,
     name=ORDERED,
-    choose=lambda inputs: choose_scenarios(inputs, has_order, train=56, validation=10),
+    choose=lambda inputs: choose_scenarios(inputs, has_order, train=56, validation=10, test=4),
     weight=2,
 )

@@ -37,8 +37,8 @@ def _choose(inputs: Inputs) -> list[Row]:
         for row in mixed
         if runner.takes(row["messages"], row.get("tools"), max_tokens_of(row, reply_tokens))
     )
-    fitting = islice(fitting, limit and limit // 2)
-    return chat + inputs.sized(fitting, split, train=24, calibration=48, test=36)
+    limited = islice(fitting, limit and limit // 2)
+    return chat + inputs.sized(limited, split, train=24, calibration=48, test=36)
 
 
 def max_tokens_of(row: Row, reply_tokens: int) -> int:
