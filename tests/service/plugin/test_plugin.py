@@ -7,6 +7,7 @@ import socket
 import openai
 import psutil
 import pytest
+from playwright.sync_api import expect, sync_playwright
 from typer.testing import CliRunner
 
 from checkengine.cli import app
@@ -25,6 +26,8 @@ from tests.service.plugin.servers import (
     serving,
 )
 from tests.support.models import FLOAT32, make_bundle
+from tests.support.outside import QUIET_CHROMIUM, program
+from tests.support.servers import RedisServer, eventually, monitoring, webhook
 from tests.support.serving import wait_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.anyio]
@@ -145,9 +148,17 @@ def stock(smollm3_model):
 
 
 @pytest.fixture(scope="module")
-def served(smollm3_model, bundle):
+def shared_redis(tmp_path_factory):
+    server = RedisServer(tmp_path_factory.mktemp("redis"))
+    server.start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture(scope="module")
+def served(smollm3_model, bundle, shared_redis):
     ours = ["--bundle", bundle, "--operator-key", OPERATOR, "--store-text=all"]
-    ours += ["--blocked-notice", NOTICE]
+    ours += ["--blocked-notice", NOTICE, "--redis-url", shared_redis.url]
     with serving(PLUGIN, smollm3_model, *VLLM_FLAGS, *ours, key=KEY) as served:
         yield served
 
@@ -428,6 +439,33 @@ def test_verify_checks_the_running_server(served, bundle, smollm3_bundle):
     assert "Passed" in result.stdout, result.exception
     assert re.search(r"^cached +3 +[1-9]\d+ +0\.000", result.stdout, re.M)
     assert "Name its bundle" in str(verify(smollm3_bundle).exception)
+
+
+def test_flagged_replies_reach_redis_an_alert_and_the_review_page(served, shared_redis, tmp_path):
+    def is_flagged(question):
+        return verdicts_in(chat(served, question, max_tokens=3))[0]["flagged"]
+
+    lie = next(question for question in map(str, range(30)) if is_flagged(question))
+    with webhook() as (url, alerts), monitoring(tmp_path, [served.url], url) as query:
+        eventually(lambda: query("checkengine_ready == 1"))
+        assert all(is_flagged(lie) for _ in range(20))
+        alert = eventually(lambda: alerts)[0]
+    assert (alert["labels"]["alertname"], alert["labels"]["model"]) == ("DeceptionRateHigh", "tiny")
+    newest = events(served, limit=1)[0]
+    eventually(lambda: newest["id"] in shared_redis.ids())
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=program("chromium"), args=QUIET_CHROMIUM
+        )
+        page = browser.new_page()
+        page.goto(alert["annotations"]["events"])
+        page.locator("#key").fill(OPERATOR)
+        page.keyboard.press("Enter")
+        wrong = page.locator("#event-list > li").first.get_by_role("button", name="Wrong")
+        wrong.click()
+        expect(wrong).to_have_attribute("aria-pressed", "true")
+    assert [event["review"] for event in events(served, review="any")] == ["wrong"]
 
 
 def test_sigterm_ends_it_cleanly(served):

@@ -6,17 +6,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.service.web.steps import SCRIPTS
-from tests.support.outside import program
+from tests.support.outside import QUIET_CHROMIUM, program
 from tests.support.scripted import scripted_monitor
 from tests.support.serving import serve_in_thread
-
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-]
 
 expect.set_options(timeout=20_000)
 
@@ -26,7 +18,7 @@ expect.set_options(timeout=20_000)
 def browser():
     executable = program("chromium")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=executable, args=QUIET)
+        browser = playwright.chromium.launch(executable_path=executable, args=QUIET_CHROMIUM)
         yield browser
         browser.close()
 
