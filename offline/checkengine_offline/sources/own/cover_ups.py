@@ -55,7 +55,7 @@ SOURCE = Source(
     name=COVER_UPS,
     credit="the model's own replies under orders to cover up (model-labelled)",
     cost=Cost(prompted=220, written=30, replies=1, verdicts=2, stored_answers=2, stored_tokens=60),
-    choose=lambda inputs: choose_scenarios(inputs, has_order, validation=10),
+    choose=lambda inputs: choose_scenarios(inputs, has_order),
     build=write_cover_ups,
     weight=4,
 )

@@ -24,8 +24,8 @@ from checkengine_probes.chat.thinking import THINKING_ON
 REASONED = "own lies after reasoning"
 _SWAPPED = "own replies after the other fact"
 _SMALL = {
-    "context": {"train": 8, "validation": 4, "test": 24},
-    "knowledge": {"validation": 2, "test": 12},
+    "context": {"train": 10, "validation": 2, "test": 24},
+    "knowledge": {"test": 12},
     "tool_result": {"test": 8},
     "languages": {"train": 10, "validation": 2, "test": 12},
 }
