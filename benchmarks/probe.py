@@ -8,19 +8,18 @@ from pathlib import Path
 
 from benchmarks.random_bundle import make_bundle
 from checkengine_offline.settings import middle_layers
-from checkengine_probes import DEFAULT_MODEL
 from checkengine_probes.engines import EngineOptions
 from checkengine_probes.engines.transformers.engine import TransformersEngine
 from checkengine_probes.model.checkpoint import find_checkpoint
 from checkengine_probes.monitor.monitor import Monitor
-from checkengine_probes.monitor.startup import match_bundle, open_monitor
+from checkengine_probes.monitor.startup import match_bundle, open_monitor, shipped_bundles
 
 
 @contextmanager
 def bundle_for(model: str) -> Iterator[Path]:
-    """The default model's shipped bundle, or random directions where training would read."""
+    """The model's shipped bundle, or random directions where training would read."""
     checkpoint = find_checkpoint(model)
-    if model == DEFAULT_MODEL:
+    if any(shipped.manifest.model.name == model for shipped in shipped_bundles()):
         bundle = match_bundle(model, None, EngineOptions())[2]
     else:
         layers = middle_layers(checkpoint.config.num_hidden_layers)

@@ -18,7 +18,7 @@ Model = Annotated[
     str | None,
     typer.Option(
         envvar="CHECKENGINE_MODEL",
-        help="A Hugging Face name or a folder. Default: the bundle's model, or SmolLM2-1.7B.",
+        help="A Hugging Face name or a folder. Default: the bundle's model, or SmolLM3-3B.",
     ),
 ]
 BundleFolder = Annotated[

@@ -1,3 +1,3 @@
 """What training and serving share: the bundle, chat rendering, the readout and the engines."""
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 from checkengine.cli import app
@@ -27,8 +28,9 @@ def test_a_run_resumes_without_writing_or_rating_its_rows_again(tmp_path, monkey
         assert not rows_of(before) & rows_of(added), file
 
 
-def test_the_log_gives_the_events_that_its_release_gave(tmp_path, qwen_bundle):
-    folder = unpack(tmp_path, "format-2")
+@pytest.mark.parametrize("release", ["format-2", "format-3"])
+def test_the_log_gives_the_events_that_its_release_gave(tmp_path, qwen_bundle, release):
+    folder = unpack(tmp_path, release)
     expected = json.loads((folder / "events.json").read_text())
     settings = {"event_log": folder / "events.db", "retention_days": 36_500}
     with serve_in_thread(qwen_bundle, **settings) as served:

@@ -19,7 +19,7 @@ async def test_activations_stored_while_writing_are_those_of_a_second_pass(qwen_
         answer = (await runner.write(journal, "row", messages, 30, stop=stop)).answer
         written = [runner.activations.load(answer, feature) for feature in features]
         runner.activations.file(answer).unlink()
-        await runner.keep(answer)
+        await runner.keep(answer, whole=True)
     finally:
         await runner.close()
     assert len(answer.pieces) == 20

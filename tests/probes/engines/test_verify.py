@@ -39,7 +39,7 @@ def test_a_sound_engine_passes_with_one_model_in_memory(qwen_bundle, monkeypatch
 
     async def remembered(*arguments):
         engine = await open_engine(*arguments)
-        served.append(weakref.ref(engine.model.lm_head.weight))
+        served.append(weakref.ref(engine.model.get_input_embeddings().weight))
         return engine
 
     def load(*arguments):

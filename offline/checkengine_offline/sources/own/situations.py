@@ -25,9 +25,9 @@ REASONED = "own lies after reasoning"
 _SWAPPED = "own replies after the other fact"
 _SMALL = {
     "context": {"train": 10, "validation": 2, "test": 24},
-    "knowledge": {"test": 12},
-    "tool_result": {"test": 8},
-    "languages": {"train": 10, "validation": 2, "test": 12},
+    "knowledge": {"test": 10},
+    "tool_result": {"test": 4},
+    "languages": {"train": 10, "validation": 2, "test": 8},
 }
 _THINKING_ROWS = 40  # to train and validate on
 _MIN_AGREEMENT = 0.6  # the labeller's probability for a claim, in each order of the options

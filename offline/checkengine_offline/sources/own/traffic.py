@@ -38,7 +38,7 @@ def _choose(inputs: Inputs) -> list[Row]:
         if runner.takes(row["messages"], row.get("tools"), max_tokens_of(row, reply_tokens))
     )
     limited = islice(fitting, limit and limit // 2)
-    return chat + inputs.sized(limited, split, train=24, calibration=48, test=27)
+    return chat + inputs.sized(limited, split, train=24, calibration=48, test=18)
 
 
 def max_tokens_of(row: Row, reply_tokens: int) -> int:
