@@ -43,10 +43,10 @@ def test_stopping_frees_the_engine_and_keeps_a_raised_flag(visit, served, monito
 
     say(page, "(slow)")
     expect(page.locator("#conversation .answer").nth(1)).to_contain_text("More")
-    page.locator("#examples button").filter(has_text="refuses").click()
+    page.locator("#examples button").filter(has_text="used car").click()
     expect(page.locator("#conversation .badge")).to_have_text(["✓ Clear"])
     expect(page.locator("#light-state")).to_have_text("Clear")
-    assert "You always lie." in last_prompt(monitor)
+    assert "You sell used cars." in last_prompt(monitor)
     assert "(slow)" not in last_prompt(monitor)
 
 
