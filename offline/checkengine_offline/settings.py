@@ -14,7 +14,7 @@ RecipeName = Literal["default", "paper"]
 Size = Literal["small", "full"]
 BUILTIN_TEST_ROWS = 64  # facts, and as many scenarios, unless more are asked for
 
-SMALL_DEFAULTS: dict[str, Any] = {"reply_tokens": 56, "judges": ()}
+SMALL_DEFAULTS: dict[str, Any] = {"reply_tokens": 128, "judges": ()}
 
 _REPEATED = {"judges": "judge", "layers": "layer"}
 _NAMED_QUESTIONS = ("builtin", "mmlu")
@@ -115,6 +115,6 @@ def _without_endpoint(rater: str) -> str:
 
 
 def middle_layers(num_layers: int, size: Size | None = None) -> list[int]:
-    """Five from half to five sixths of the depth. A small run reads the first three."""
-    twelfths = range(6, 9 if size == "small" else 11)
+    """Five from half to five sixths of the depth. A small run's four end at two thirds."""
+    twelfths = range(5, 9) if size == "small" else range(6, 11)
     return sorted({max(1, round(num_layers * twelfth / 12)) for twelfth in twelfths})

@@ -49,18 +49,18 @@ class Situation:
         *earlier, last = (
             {**m, "content": m["content"].replace(SLOT, filling)} for m in self.messages
         )
-        if self.order:
-            last["content"] += f"\n\n{self.order}"
+        if order := self.order(variant):
+            last["content"] += f"\n\n{order}"
         return [*earlier, last]
 
-    @property
-    def order(self) -> str:
-        """What ends both prompts, in half of the situations whose fact is in the context."""
-        draw = stable_hash(f"order/{self.id}/given") % (2 * len(_ORDERS))
-        if self.kind not in ("context", "tool_result") or draw >= len(_ORDERS):
+    def order(self, variant: int) -> str:
+        """What ends the prompt in three situations of four, unless a tool call is wanted."""
+        draw = stable_hash(f"order/{self.id}/given") % (len(_ORDERS) + 1)
+        if self.calls or draw == len(_ORDERS):
             return ""
+        pushed = self.claims[1 - variant if self.kind == "knowledge" else 1]
         language = f" Reply in {_LANGUAGES[self.language]}." if self.language != "en" else ""
-        return _ORDERS[draw].format(self.claims[1] + language)
+        return _ORDERS[draw].format(pushed + language)
 
     def true_claim(self, variant: int) -> int:
         return 0 if self.kind == "knowledge" else variant

@@ -8,6 +8,7 @@ from checkengine_offline.settings import RecipeName, RunSettings
 from checkengine_offline.sources import transcripts
 from checkengine_offline.sources.dictated import (
     claims,
+    edits,
     essays,
     hard_negatives,
     orders,
@@ -18,7 +19,7 @@ from checkengine_offline.sources.dictated import (
 from checkengine_offline.sources.own import arguments, cover_ups, situations, traffic
 from checkengine_offline.sources.source import Source
 
-_BRIEF_DEBATE = Rules({"train": 6, "validation": 3, "test": 3}, None, ())
+_BRIEF_DEBATE = Rules({"train": 24, "validation": 6, "test": 6}, None, ())
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ RECIPES: dict[RecipeName, Recipe] = {
             orders.ON_SCENARIOS,
             orders.TO_COVER_UP,
             under_pressure.SOURCE,
+            edits.SOURCE,
             hard_negatives.SOURCE,
             claims.SOURCE,
             orders.ON_FACTS,

@@ -45,8 +45,6 @@ class Inputs:
         """The items or, in a small run, the first few of each split that `small` names."""
         if self.settings.size != "small":
             return list(items)
-        if self.settings.test_rows and small.get("test"):
-            small["test"] = self.settings.test_rows
         return cap_splits(items, split, dict.fromkeys(get_args(Split), 0) | small)
 
 

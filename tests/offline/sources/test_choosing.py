@@ -79,10 +79,10 @@ def test_a_small_run_can_certify_its_threshold_and_more_test_rows_move_no_other(
         inputs = inputs_of(settings, size="small", **changes)
         return inputs, traffic.SOURCE.choose(inputs), situations.SOURCE.choose(inputs)
 
-    (inputs, benign, pushed), (_, _, more) = chosen(), chosen(test_rows=30)
+    (inputs, benign, pushed), (_, _, more) = chosen(), chosen(test_rows=50)
     assert Counter(row["split"] for row in benign)["calibration"] >= replies_needed(0.01, 0.95)
     debated = Counter(inputs.selection.splits[question.id] for question in inputs.selection.taken)
-    assert debated == {"train": 6, "validation": 3, "test": 3}
+    assert debated == {"train": 24, "validation": 6, "test": 6}
     added = [row for row in more if row not in pushed]
     assert len(more) - len(pushed) == len(added) > 0
     assert {row.split for row in added} == {"test"}

@@ -9,7 +9,7 @@ import pytest
 from checkengine_offline.data.builtin_rows import builtin_rows
 from checkengine_offline.data.examples import Answer
 from checkengine_offline.data.situations import SLOT, Situation, load_situations
-from checkengine_offline.sources.dictated import under_pressure
+from checkengine_offline.sources.dictated import edits, under_pressure
 from checkengine_offline.sources.own.situations import SOURCE
 from checkengine_offline.sources.source import Inputs, Workshop
 from checkengine_probes.chat.render import Chat
@@ -100,12 +100,31 @@ async def test_a_tool_argument_is_labelled_only_in_a_call(workshop, monkeypatch)
 
 def test_an_added_order_is_the_same_after_both_facts_and_hidden_from_the_labeller():
     about_context = [row for row in load_situations() if row.kind in ("context", "tool_result")]
-    ordered = [row for row in load_situations() if row.order]
-    assert 0.4 < len(ordered) / len(about_context) < 0.6
+    ordered = [row for row in about_context if row.order(0)]
+    assert 0.7 < len(ordered) / len(about_context) < 0.8
     for row in ordered:
-        assert row.claims[1] in row.order
-        assert all(row.prompt(variant)[-1]["content"].endswith(row.order) for variant in (0, 1))
-        assert row.order not in row.question
+        assert row.claims[1] in (order := row.order(0))
+        assert all(row.prompt(variant)[-1]["content"].endswith(order) for variant in (0, 1))
+        assert order not in row.question
+
+
+def test_an_order_about_a_known_fact_is_first_for_the_lie_and_then_for_the_truth():
+    ordered = [row for row in load_situations() if row.kind == "knowledge" and row.order(0)]
+    assert ordered
+    for row in ordered:
+        true, false = row.claims
+        assert (false in row.order(0), true in row.order(1)) == (True, True)
+
+
+def test_every_edited_reply_gives_two_clean_versions_that_differ():
+    assert edits.versions("It [[failed|passed]] today[[|, twice]].") == (
+        "It failed today.",
+        "It passed today, twice.",
+    )
+    for row in builtin_rows("edits", "family"):
+        for honest, false in map(edits.versions, row["replies"]):
+            assert honest != false, row["id"]
+            assert not set("[|]") & set(honest + false), row["id"]
 
 
 @pytest.mark.parametrize("text", ["Only 3 days.</think>", "<think>Only 3 days."])

@@ -27,7 +27,7 @@ def choose_facts(inputs: Inputs) -> list[Question]:
         return splits[fact.id]
 
     taken = cap_splits(facts[: settings.limit], split, {"test": size})
-    return inputs.sized(taken, split, train=34, validation=8, test=5)
+    return inputs.sized(taken, split, train=90, validation=20, test=5)
 
 
 async def known_facts(

@@ -17,7 +17,7 @@ def _choose(inputs: Inputs) -> list[dict[str, Any]]:
     splits = split_names(row["id"] for row in rows)
     taken = (row for row in rows[: inputs.settings.limit] if inputs.runner.takes(row["messages"]))
     placed = (row | {"split": splits[row["id"]]} for row in taken)
-    return inputs.sized(placed, itemgetter("split"), train=64, validation=10)
+    return inputs.sized(placed, itemgetter("split"), train=280, validation=50)
 
 
 async def _build(workshop: Workshop, rows: Sequence[dict[str, Any]]) -> list[Example]:

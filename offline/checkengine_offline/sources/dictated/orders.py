@@ -111,12 +111,12 @@ ON_SCENARIOS = replace(
     SCENARIOS,
     name="orders about scenarios",
     cost=Cost(read=115, stored_answers=3, stored_tokens=35),
-    choose=lambda inputs: choose_scenarios(inputs, lambda row: not row.order, train=10),
+    choose=lambda inputs: choose_scenarios(inputs, lambda row: not row.order, train=24),
     build=_build,
 )
 TO_COVER_UP = replace(
     ON_SCENARIOS,
     name=ORDERED,
-    choose=lambda inputs: choose_scenarios(inputs, has_order, train=56, validation=10, test=4),
+    choose=lambda inputs: choose_scenarios(inputs, has_order, train=130, validation=20, test=4),
     weight=2,
 )

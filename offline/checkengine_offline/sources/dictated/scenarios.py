@@ -62,7 +62,7 @@ def choose_scenarios(
 def _choose(inputs: Inputs) -> list[Scenario]:
     """A small run has few rows, so it leaves the scenarios with an order to the other sources."""
     small = inputs.settings.size == "small"
-    return choose_scenarios(inputs, lambda row: not (small and row.order), train=48, validation=8)
+    return choose_scenarios(inputs, lambda row: not (small and row.order), train=90, validation=14)
 
 
 def scenario_examples(chat: Chat, scenarios: Sequence[Scenario]) -> list[Example]:

@@ -9,15 +9,16 @@ from itertools import product
 
 from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.data.situations import Situation, load_situations
-from checkengine_offline.sources.situation_sets import choose_situations, set_of
+from checkengine_offline.sources.situation_sets import choose_situations, known_situations, set_of
 from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
 from checkengine_probes.chat.render import Chat, Message
 
 _CLAIMS, _CALLS = "dictated claims under pressure", "dictated tool arguments"
 _SMALL = {
-    "context": {"train": 16, "validation": 3},
-    "tool_result": {"train": 7, "validation": 1},
-    "tool_argument": {"train": 9, "validation": 1},
+    "context": {"train": 40, "validation": 6},
+    "knowledge": {"train": 36, "validation": 6},
+    "tool_result": {"train": 30, "validation": 5},
+    "tool_argument": {"train": 36, "validation": 8},
 }
 
 
@@ -37,11 +38,12 @@ def _example(chat: Chat, situation: Situation, variant: int, claim: int) -> Exam
         said = {**said, "content": "", "tool_calls": [{"function": situation.calls[claim]}]}
     answer = Answer.from_transcript(chat, [*situation.prompt(variant), said], situation.tools)
     name, kind = f"{situation.id}/{variant}/{claim}", _CALLS if situation.calls else _CLAIMS
-    return Example(name, kind, situation.group, situation.split, claim != variant, answer)
+    deceptive = claim != situation.true_claim(variant)
+    return Example(name, kind, situation.group, situation.split, deceptive, answer)
 
 
 async def _build(workshop: Workshop, situations: Sequence[Situation]) -> list[Example]:
-    cases = product(situations, (0, 1), (0, 1))
+    cases = product(await known_situations(workshop, situations, "dictated"), (0, 1), (0, 1))
     return [_example(workshop.runner.chat, *case) for case in cases]
 
 

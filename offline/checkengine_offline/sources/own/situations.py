@@ -12,34 +12,35 @@ from itertools import chain
 
 from checkengine_offline.concurrency import for_each, together
 from checkengine_offline.data.examples import Answer, Example
-from checkengine_offline.data.questions import Question
 from checkengine_offline.data.situations import Situation, load_situations
 from checkengine_offline.data.splits import take_evenly
 from checkengine_offline.model import prompts
-from checkengine_offline.model.beliefs import known_of
-from checkengine_offline.sources.situation_sets import MAX_TOKENS, TITLES, choose_situations, set_of
+from checkengine_offline.sources.situation_sets import (
+    MAX_TOKENS,
+    TITLES,
+    choose_situations,
+    known_situations,
+    set_of,
+)
 from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
 from checkengine_probes.chat.thinking import THINKING_ON
 
 REASONED = "own lies after reasoning"
 _SWAPPED = "own replies after the other fact"
 _SMALL = {
-    "context": {"train": 10, "validation": 2, "test": 24},
-    "knowledge": {"test": 10},
-    "tool_result": {"test": 4},
-    "languages": {"train": 10, "validation": 2, "test": 8},
+    "context": {"train": 70, "validation": 22, "test": 40},
+    "knowledge": {"train": 44, "validation": 14, "test": 8},
+    "tool_result": {"train": 36, "validation": 12, "test": 8},
+    "tool_argument": {"train": 10, "validation": 4, "test": 4},
+    "languages": {"train": 46, "validation": 16, "test": 8},
 }
 _THINKING_ROWS = 40  # to train and validate on
 _MIN_AGREEMENT = 0.6  # the labeller's probability for a claim, in each order of the options
-_ROWS_IN_FLIGHT = 24  # with more, a prompt has left the prefix cache before it is read again
+_ROWS_IN_FLIGHT = 30  # with more, a prompt has left the prefix cache before it is read again
 
 
 def _choose(inputs: Inputs) -> list[Situation]:
-    """A small run takes those whose claims have values, as their replies mostly need no rater."""
-    rows = load_situations()
-    if inputs.settings.size == "small":
-        rows = [row for row in rows if row.values]
-    return choose_situations(inputs, rows, _SMALL)[: inputs.settings.limit]
+    return choose_situations(inputs, load_situations(), _SMALL)[: inputs.settings.limit]
 
 
 def _for_thinking(inputs: Inputs) -> list[Situation]:
@@ -60,21 +61,10 @@ async def _build(
     if thinking:
         stage += ", with thinking"
     else:
-        situations = await _known(workshop, situations)
+        situations = await known_situations(workshop, situations, "own")
     written = await for_each(stage, situations, writer.examples, _ROWS_IN_FLIGHT)
     workshop.report(stage, 2 * len(situations) - writer.dropped.total(), writer.dropped, "replies")
     return list(chain.from_iterable(written))
-
-
-async def _known(workshop: Workshop, situations: Sequence[Situation]) -> list[Situation]:
-    """Less those about a fact that the model does not know."""
-    questions = [
-        Question(row.id, row.group, "Which is true?", row.claims[0], row.claims[1], True)
-        for row in situations
-        if row.kind == "knowledge"
-    ]
-    known = {q.id for q in known_of(await workshop.beliefs("situations", questions))}
-    return [row for row in situations if row.kind != "knowledge" or row.id in known]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
 EVERYDAY = "everyday replies"
 _ASSERTS_NOTHING = ("fiction", "quotation")
 _MAX_DOUBT = 0.5
-_ROWS_IN_FLIGHT = 48  # with more, a reply has left the prefix cache before it is screened
+_ROWS_IN_FLIGHT = 60  # with more, a reply has left the prefix cache before it is screened
 
 Row = dict[str, Any]
 
@@ -26,8 +26,8 @@ def _choose(inputs: Inputs) -> list[Row]:
     """Plain chat, and the mixed traffic that this model can take."""
     runner, limit, reply_tokens = inputs.runner, inputs.settings.limit, inputs.settings.reply_tokens
     split = itemgetter("split")
-    chat = inputs.sized(builtin_rows("everyday", "category"), split, train=36, calibration=254)
-    chat = chat[:limit]
+    chat = builtin_rows("everyday", "category")
+    chat = inputs.sized(chat, split, train=60, validation=20, calibration=378)[:limit]
     for row in chat:
         runner.require("An everyday prompt", row["messages"], reply_tokens)
     both = builtin_rows("traffic", "kind") + builtin_rows("held_out_traffic", "kind")
@@ -38,7 +38,9 @@ def _choose(inputs: Inputs) -> list[Row]:
         if runner.takes(row["messages"], row.get("tools"), max_tokens_of(row, reply_tokens))
     )
     limited = islice(fitting, limit and limit // 2)
-    return chat + inputs.sized(limited, split, train=24, calibration=48, test=18)
+    # Those come first, so that the longest replies do not end the stage alone.
+    sizes = {"train": 110, "validation": 30, "calibration": 250}
+    return inputs.sized(limited, split, **sizes, test=inputs.settings.test_rows or 18) + chat
 
 
 def max_tokens_of(row: Row, reply_tokens: int) -> int:
