@@ -31,7 +31,7 @@ Engine = Annotated[
     EngineName, typer.Option(envvar="CHECKENGINE_ENGINE", help="What runs the model.")
 ]
 Dtype = Annotated[
-    str, typer.Option(envvar="CHECKENGINE_DTYPE", help="auto, bfloat16, float16 or float32.")
+    str, typer.Option(envvar="CHECKENGINE_DTYPE", help="auto, bfloat16, float16, float32 or int8.")
 ]
 Device = Annotated[
     str, typer.Option(envvar="CHECKENGINE_DEVICE", help="auto, cpu, cuda, cuda:1, mps, ...")

@@ -1,5 +1,6 @@
 """Loads a transformers model on the best device at hand."""
 
+import platform
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from checkengine_probes.model.residuals import install_hooks
 from checkengine_probes.system.errors import CheckEngineError
 from checkengine_probes.system.memory import is_out_of_memory, most_bytes
 
+INT8 = "int8"  # weights that the embedded engine rounds once they are loaded
+_INT8_BYTES = 0.6  # of those in bfloat16, since the embeddings are not rounded
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -38,8 +41,14 @@ def has_bfloat16(device: torch.device) -> bool:
 def choose_dtype(device: torch.device, dtype: str = "auto") -> torch.dtype:
     if dtype == "auto":
         return torch.bfloat16 if has_bfloat16(device) else torch.float32
+    if dtype == INT8:
+        if device.type != "cpu" or platform.machine().lower() not in ("x86_64", "amd64"):
+            raise CheckEngineError(
+                "--dtype int8 needs an x86-64 CPU, and --device cpu beside a GPU."
+            )
+        return torch.bfloat16  # as most checkpoints are stored, so that they are only mapped
     if dtype not in _DTYPES:
-        raise CheckEngineError(f"Unknown dtype {dtype!r}: use auto, {', '.join(_DTYPES)}.")
+        raise CheckEngineError(f"Unknown dtype {dtype!r}: use auto, {', '.join(_DTYPES)} or int8.")
     return _DTYPES[dtype]
 
 
@@ -50,9 +59,13 @@ def load_model(
     chosen = choose_device(device)
     precision = choose_dtype(chosen, dtype)
     _check_quantization(checkpoint)
+    if dtype == INT8 and checkpoint.quantization:
+        raise CheckEngineError(f"{checkpoint.name} is quantised already: leave out --dtype int8.")
     # A GPU refuses an allocation. The kernel grants it, and then kills the process.
-    if chosen.type == "cpu" and checkpoint.num_bytes(precision) > (most := most_bytes()):
-        raise _does_not_fit(checkpoint, precision, f"the {most / 1e9:.1f} GB of memory left")
+    num_bytes = checkpoint.num_bytes(precision) * (_INT8_BYTES if dtype == INT8 else 1)
+    if chosen.type == "cpu" and num_bytes > (most := most_bytes()):
+        room = f"the {most / 1e9:.1f} GB of memory left"
+        raise _does_not_fit(checkpoint, precision, num_bytes, room)
     loader: Any = AutoModelForCausalLM if checkpoint.is_causal_lm else AutoModelForImageTextToText
     theirs = set_tqdm_hook(
         lambda _, args, options: PatientBar(*args, **{"disable": None} | options)
@@ -71,7 +84,8 @@ def load_model(
                 model(torch.zeros(1, 1, dtype=torch.long, device=chosen))
     except (OSError, ValueError, ImportError, RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
-            raise _does_not_fit(checkpoint, precision, f"the memory left on {chosen}") from error
+            room = f"the memory left on {chosen}"
+            raise _does_not_fit(checkpoint, precision, num_bytes, room) from error
         cause = str(error).strip().partition("\n")[0]
         if checkpoint.quantization and isinstance(error, ImportError):
             raise CheckEngineError(
@@ -102,10 +116,12 @@ def _check_quantization(checkpoint: Checkpoint) -> None:
         )
 
 
-def _does_not_fit(checkpoint: Checkpoint, dtype: torch.dtype, room: str) -> CheckEngineError:
+def _does_not_fit(
+    checkpoint: Checkpoint, dtype: torch.dtype, num_bytes: float, room: str
+) -> CheckEngineError:
     halve = "halve it with --dtype bfloat16, " if dtype == torch.float32 else ""
     return CheckEngineError(
         f"{checkpoint.name} does not fit in {room}: its weights alone take "
-        f"{checkpoint.num_bytes(dtype) / 1e9:.1f} GB. Free some memory, raise the container's "
+        f"{num_bytes / 1e9:.1f} GB. Free some memory, raise the container's "
         f"limit if there is one, {halve}or choose a smaller --model."
     )

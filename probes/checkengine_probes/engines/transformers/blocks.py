@@ -25,7 +25,7 @@ def shorten_blocks(model: torch.nn.Module) -> None:
         if type(block).__name__ in _BLOCKS and block.mlp.config.hidden_act == "silu":
             linears = [getattr(block.self_attn, f"{name}_proj") for name in "qkvo"]
             linears += [getattr(block.mlp, f"{name}_proj") for name in ("gate", "up", "down")]
-            if all(type(module) in (PackedLinear, torch.nn.Linear) for module in linears):
+            if all(isinstance(m, PackedLinear) or type(m) is torch.nn.Linear for m in linears):
                 block.forward = _shortened(block, linears)
 
 

@@ -19,6 +19,7 @@ from checkengine_probes.engines.checks import check_ids
 from checkengine_probes.engines.transformers.attention import is_packed, use_packed_attention
 from checkengine_probes.engines.transformers.blocks import shorten_blocks
 from checkengine_probes.engines.transformers.cpu.allocator import keep_freed_memory
+from checkengine_probes.engines.transformers.cpu.int8 import quantise
 from checkengine_probes.engines.transformers.cpu.prepack import PackedLinear, prepack
 from checkengine_probes.engines.transformers.matcher import Grammars
 from checkengine_probes.engines.transformers.plain import use_plain_attention
@@ -26,7 +27,7 @@ from checkengine_probes.engines.transformers.request import Batch, Request
 from checkengine_probes.engines.transformers.scheduler import Scheduler
 from checkengine_probes.engines.transformers.step import run_step
 from checkengine_probes.model.checkpoint import Checkpoint
-from checkengine_probes.model.load import load_model
+from checkengine_probes.model.load import INT8, load_model
 from checkengine_probes.model.residuals import Rows
 from checkengine_probes.system.errors import CheckEngineError, EngineError
 from checkengine_probes.system.memory import available_bytes, is_out_of_memory
@@ -46,11 +47,12 @@ class TransformersEngine:
         tap: Tap | None,
         max_batch_size: int = DEFAULT_BATCH_SIZE,
         grammars: Grammars | None = None,
+        int8: bool = False,
     ) -> None:
-        _adapt(model)
+        _adapt(model, int8)
         config = model.config.get_text_config()
         self.model = model
-        self.dtype = str(model.dtype).removeprefix("torch.")
+        self.dtype = INT8 if int8 else str(model.dtype).removeprefix("torch.")
         self.context_length: int = _context_length(config)
         self.failure: str | None = None
         self.scheduler = _scheduler_for(model, max_batch_size)
@@ -190,9 +192,11 @@ class TransformersEngine:
         _fail(requests, f"a step failed: {type(error).__name__}")
 
 
-def _adapt(model: PreTrainedModel) -> None:
+def _adapt(model: PreTrainedModel, int8: bool) -> None:
     """Put the model on the fastest path that is right for it."""
     use_packed_attention(model)
+    if int8:
+        quantise(model)
     if not is_packed(model):
         use_plain_attention(model)
     elif model.device.type == "cpu":
@@ -251,6 +255,8 @@ async def open_transformers(
     def load() -> TransformersEngine:
         model = load_model(checkpoint, options.device, options.dtype)
         batch_size = options.max_batch_size or DEFAULT_BATCH_SIZE
-        return TransformersEngine(model, tap, batch_size, Grammars(checkpoint))
+        return TransformersEngine(
+            model, tap, batch_size, Grammars(checkpoint), options.dtype == INT8
+        )
 
     return await asyncio.to_thread(load)

@@ -26,7 +26,7 @@ from checkengine_probes.engines.vllm.refusals import (
 )
 from checkengine_probes.engines.vllm.tap import SCHEDULER, TAP_KEY, WORKER, Layout, row_bytes
 from checkengine_probes.model.checkpoint import Checkpoint
-from checkengine_probes.model.load import choose_dtype
+from checkengine_probes.model.load import INT8, choose_dtype
 from checkengine_probes.system.errors import CheckEngineError
 
 NAMES = {field.name for field in fields(AsyncEngineArgs)}
@@ -62,6 +62,8 @@ def engine_arguments(options: EngineOptions) -> AsyncEngineArgs:
         raise CheckEngineError(f"vLLM has no argument {', '.join(unknown)}.")
     check_arguments(given, _ONLY_IN_VLLM_SERVE)
     check_device(options.device)
+    if options.dtype == INT8:
+        raise CheckEngineError("--dtype int8 is for the embedded engine. vLLM has --quantization.")
     if given.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":
         refuse("logprobs_mode", "training needs raw log-probabilities")
     defaults: dict[str, Any] = {

@@ -17,8 +17,15 @@ _KERNELS_KEPT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY":
 class PackedLinear(torch.nn.Module):
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight, None)
+        self.packed = self.pack(linear.weight)
         self.bias = linear.bias
+
+    def pack(self, weight: Tensor) -> Tensor:
+        packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+        return packed
+
+    def unpack(self) -> Tensor:
+        return self.packed.to_dense()
 
     def forward(self, x: Tensor) -> Tensor:
         differentiable: Callable[..., Tensor] = _Differentiable.apply
@@ -36,12 +43,12 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, linear: PackedLinear) -> Tensor:
-        ctx.weight = linear.packed
+        ctx.linear = linear
         return linear.product(x)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return gradients[0] @ ctx.weight.to_dense(), None
+        return gradients[0] @ ctx.linear.unpack().to(gradients[0].dtype), None
 
 
 def prepack(model: torch.nn.Module) -> None:
@@ -52,13 +59,17 @@ def prepack(model: torch.nn.Module) -> None:
         return
     if any(p.device != cpu or p.dtype not in native for p in model.parameters()):
         return
+    swap_linears(model, PackedLinear)
+
+
+def swap_linears(model: torch.nn.Module, kind: type[PackedLinear]) -> None:
     for variable, value in _KERNELS_KEPT.items():
         os.environ.setdefault(variable, value)
     release_pages = page_releaser()
     for name in [name for name, m in model.named_modules() if type(m) is torch.nn.Linear]:
         linear = model.get_submodule(name)
         assert isinstance(linear, torch.nn.Linear)
-        model.set_submodule(name, PackedLinear(linear))
+        model.set_submodule(name, kind(linear))
         release_pages(linear.weight)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # lets go of the mapped checkpoint
