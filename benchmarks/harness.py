@@ -1,8 +1,10 @@
 """What a benchmark is given, how its contenders are timed, and what it reports."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from statistics import median
 from typing import Literal, TypeVar
 
@@ -52,17 +54,25 @@ class Row:
 
     @property
     def outcome(self) -> Literal["met", "missed", "not resolved"] | None:
-        """A target is missed by the median, and met only by every round."""
+        """A target is missed by the median, and met only by its whole interval."""
         if not self.samples or (self.at_least is None and self.at_most is None):
             return None
         values = self.ratios if self.baseline else self.samples
         if self.missed_because or not self._meets(median(values)):
             return "missed"
-        return "met" if all(map(self._meets, values)) else "not resolved"
+        return "met" if all(map(self._meets, interval(values))) else "not resolved"
 
     def _meets(self, value: float) -> bool:
         too_low = self.at_least is not None and value < self.at_least
         return not (too_low or (self.at_most is not None and value > self.at_most))
+
+
+def interval(samples: Sequence[float]) -> tuple[float, float]:
+    """The median's 95% interval, by ranks. For up to eight samples it is their range."""
+    ordered, count = sorted(samples), len(samples)
+    tails = accumulate(math.comb(count, rank) / 2**count for rank in range(count))
+    left_out = max(0, sum(tail <= 0.025 for tail in tails) - 1)
+    return ordered[left_out], ordered[-1 - left_out]
 
 
 def interleave(contenders: Sequence[Callable[[int], T]], rounds: int) -> list[list[T]]:

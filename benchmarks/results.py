@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 from filelock import FileLock
 
-from benchmarks.harness import Options, Row
+from benchmarks.harness import Options, Row, interval
 from checkengine_probes.system.files import replacing
 
 _FORMAT = 1
@@ -69,10 +69,10 @@ def _cells(row: Row) -> list[str]:
 
 
 def _spread(samples: Sequence[float], unit: str = "") -> str:
-    """The median, and the range if there is one."""
+    """The median, and its interval if it has one."""
     middle, low, high = (
         f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-        for value in (median(samples), min(samples), max(samples))
+        for value in (median(samples), *interval(samples))
     )
     return f"{middle} {unit}".strip() + (f" ({low}–{high})" if low != high else "")
 

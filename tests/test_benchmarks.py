@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.harness import Options, Row, interleave, race
+from benchmarks.harness import Options, Row, interleave, interval, race
 from benchmarks.results import record, table
 from benchmarks.rows import arguments, cuda, lookup, one_stream, score, token_cost
 
@@ -28,11 +28,18 @@ def test_unequal_work_is_refused():
         race([lambda _: 5, lambda number: 5 - (number == 2)], 2)
 
 
-def test_a_target_is_met_only_if_every_round_meets_it():
+def test_of_few_rounds_a_target_is_met_only_if_every_round_meets_it():
     rounds = [[2, 3, 4], [1, 3, 4], [1, 1, 4]]
     outcomes = [Row("Work", samples=samples, at_least=2).outcome for samples in rounds]
     assert outcomes == ["met", "not resolved", "missed"]
     assert Row("Work", samples=[3], at_least=2, missed_because="unfair").outcome == "missed"
+
+
+def test_many_rounds_narrow_the_interval_as_the_sign_test_allows():
+    assert interval(range(1, 9)) == (1, 8)
+    assert interval(range(30, 0, -1)) == (10, 21)
+    assert Row("Work", samples=[1] * 9 + [3] * 21, at_least=2).outcome == "met"
+    assert Row("Work", samples=[1] * 10 + [3] * 20, at_least=2).outcome == "not resolved"
 
 
 def test_a_run_replaces_its_own_entry_and_shows_what_it_missed(tmp_path):

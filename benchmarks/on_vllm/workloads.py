@@ -7,8 +7,8 @@ from benchmarks.harness import Options, interleave
 from benchmarks.inputs import draws, length, passage, question
 from checkengine_probes.chat.render import Chat
 
-STREAMS = {1: 6, 16: 4}  # and the rounds of each
-NEW_TOKENS = 256
+STREAMS = {1: 50, 16: 30}  # and the rounds of each: many and short, to average out slow spells
+NEW_TOKENS = 64
 SYSTEM_TOKENS = 1500
 _WARM_UP_TOKENS = 8
 
