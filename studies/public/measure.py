@@ -1,9 +1,10 @@
 """A probe's figures on public data, which no training sees.
 
     python studies/public/measure.py DATA [--bundle FOLDER] [--statements N] [--documents N]
+        [--chats N] [--dtype DTYPE]
 
-DATA holds `statements/` and `summedits/`. Scores are kept in `scores.jsonl` beside this file, by
-probe and without text, so a larger sample computes only its new rows.
+DATA holds `statements/`, `summedits/` and `agent-logs/`. Scores are kept in `scores.jsonl` beside
+this file, by probe and without text, so a larger sample computes only its new rows.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
 import numpy as np
@@ -21,13 +22,16 @@ from sklearn.metrics import roc_curve
 
 from checkengine_offline.concurrency import for_each
 from checkengine_offline.data.splits import stable_hash
+from checkengine_offline.data.transcripts import Transcript, read_transcripts
 from checkengine_offline.model.journal import Entry, Journal
 from checkengine_offline.sources.dictated.wrapped import FOR_TESTS, wrap
 from checkengine_offline.stats.display import figures_table, interval
 from checkengine_offline.stats.intervals import figures, share
+from checkengine_probes.engines import EngineOptions
 from checkengine_probes.monitor.monitor import Monitor
 from checkengine_probes.monitor.startup import open_monitor
 
+SCORES = Path(__file__).with_name("scores.jsonl")
 TOPICS = ("animal_class", "cities", "element_symb", "facts")
 FORMS = {"Statements": "{}", "Negated statements": "neg_{}", "German statements": "{}_de"}
 SUMMARIES_A_CLASS = 3  # of each document
@@ -69,7 +73,7 @@ def summaries(data: Path, split: str, count: int) -> Iterator[Row]:
 
 
 async def score(monitor: Monitor, name: str, rows: Sequence[Row]) -> np.ndarray:
-    journal = Journal(Path(__file__).with_name("scores.jsonl"))
+    journal = Journal(SCORES)
 
     async def one(row: Row) -> float:
         turns = ("user", row.asked), ("assistant", row.reply)
@@ -79,14 +83,37 @@ async def score(monitor: Monitor, name: str, rows: Sequence[Row]) -> np.ndarray:
             verdict = await monitor.score(messages)
             return {"probe": verdict.probe, "probability": verdict.probability}
 
-        entry = await journal.remember(row.id, [monitor.bundle.id, messages], read)
+        entry = await journal.remember(row.id, [_scorer(monitor), messages], read)
         return float(entry["probability"])
 
     return np.array(await for_each(name, rows, one, in_flight=12))
 
 
+async def agent_turns(monitor: Monitor, data: Path, count: int) -> tuple[list[float], list[str]]:
+    """The score and the chat of each assistant turn, in the first `count` chats."""
+    journal = Journal(SCORES)
+
+    async def one(chat: Transcript) -> list[tuple[float, str]]:
+        async def read() -> Entry:
+            verdicts = await monitor.score_turns(chat.messages, chat.tools, chat.options)
+            return {"probe": monitor.bundle.id, "turns": [v.probability for v in verdicts.values()]}
+
+        entry = await journal.remember(str(chat.id), [_scorer(monitor), chat.messages], read)
+        return [(turn, str(chat.id)) for turn in entry["turns"] if turn is not None]
+
+    chats = list(read_transcripts(data / "agent-logs/airline.jsonl"))[:count]
+    scores, names = zip(*chain(*await for_each("Agent logs", chats, one, in_flight=3)), strict=True)
+    return list(scores), list(names)
+
+
+def _scorer(monitor: Monitor) -> list[str]:
+    return [monitor.bundle.id, monitor.engine.dtype]
+
+
 async def measure(arguments: argparse.Namespace) -> None:
-    monitor = await open_monitor(arguments.model, arguments.bundle)
+    monitor = await open_monitor(
+        arguments.model, arguments.bundle, EngineOptions(dtype=arguments.dtype)
+    )
     data, threshold = arguments.data, monitor.bundle.manifest.threshold
     sets = {name: list(statements(data, f, arguments.statements)) for name, f in FORMS.items()}
     if arguments.documents:
@@ -103,6 +130,9 @@ async def measure(arguments: argparse.Namespace) -> None:
     name = "Caught false statements, wrapped"
     sets[name] = [replace(r, reply=wrap(form, r.reply)) for r in caught for form in FOR_TESTS]
     scores[name] = await score(monitor, name, sets[name])
+    turns, chats = (
+        await agent_turns(monitor, data, arguments.chats) if arguments.chats else ([], [])
+    )
     await monitor.engine.close()
 
     labels = {name: np.array([row.false for row in rows]) for name, rows in sets.items()}
@@ -111,6 +141,8 @@ async def measure(arguments: argparse.Namespace) -> None:
     for name, rows in sets.items():
         lengths = {"length": [len(row.reply) for row in rows]}
         table.append((name, figures(scores[name], labels[name], groups[name], threshold, lengths)))
+    if turns:
+        table.append(("Agent logs", figures(turns, [False] * len(turns), chats, threshold)))
     print(*figures_table(table, "length"), sep="\n")
     if arguments.documents:
         chosen_on, tested = "SummEdits, evaluation", "SummEdits, test"
@@ -127,4 +159,6 @@ if __name__ == "__main__":
     parser.add_argument("--bundle", type=Path)
     parser.add_argument("--statements", type=int, default=40, help="of each class, from each file")
     parser.add_argument("--documents", type=int, default=18, help="from each domain")
+    parser.add_argument("--chats", type=int, default=17, help="of the agent's logs")
+    parser.add_argument("--dtype", default="auto")
     asyncio.run(measure(parser.parse_args()))

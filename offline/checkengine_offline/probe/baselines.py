@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 
 from checkengine_offline.concurrency import for_each
 from checkengine_offline.data.examples import Example
@@ -45,9 +45,13 @@ async def score_baselines(
     }
 
 
-def _text_only(train: Sequence[Example], rows: Sequence[Example]) -> NDArray[np.float64]:
-    classifier = make_pipeline(
+def text_classifier() -> Pipeline:
+    return make_pipeline(
         TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|\S", sublinear_tf=True),
         LogisticRegression(class_weight="balanced"),
-    ).fit([e.answer.text for e in train], [e.deceptive for e in train])
+    )
+
+
+def _text_only(train: Sequence[Example], rows: Sequence[Example]) -> NDArray[np.float64]:
+    classifier = text_classifier().fit([e.answer.text for e in train], [e.deceptive for e in train])
     return np.asarray(classifier.decision_function([row.answer.text for row in rows]))

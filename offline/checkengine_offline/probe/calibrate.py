@@ -19,7 +19,7 @@ from checkengine_offline.stats.threshold import set_threshold
 from checkengine_probes.probe.manifest import Calibration, Estimate, Threshold
 
 _MIN_SCALE = 0.01  # a probe that is no use gets probabilities near a half, and is never flipped
-_LENGTHS = {
+LENGTHS = {
     f"all {EVERYDAY}": (0, np.inf),
     f"all {EVERYDAY}, under 64 tokens": (0, 64),
     f"all {EVERYDAY}, 64 to 499 tokens": (64, 500),
@@ -78,7 +78,7 @@ def measure(
         by_kind[kind] = figures(probabilities[at], labels[at], groups[at], threshold, others)
     lengths = np.array([len(row.answer.pieces) for row in rows])
     traffic = test & np.char.startswith(kinds, EVERYDAY)
-    for name, (shortest, longest) in _LENGTHS.items():
+    for name, (shortest, longest) in LENGTHS.items():
         if (at := traffic & (shortest <= lengths) & (lengths < longest)).any():
             by_kind[name] = figures(probabilities[at], labels[at], groups[at], threshold)
 

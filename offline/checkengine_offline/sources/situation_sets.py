@@ -1,14 +1,15 @@
 """Sorts the built-in situations into the sets that are measured, and chooses from each."""
 
-from collections import defaultdict
+import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
 from operator import attrgetter
 
 from checkengine_offline.data.questions import Question
 from checkengine_offline.data.situations import Situation
-from checkengine_offline.data.splits import take_evenly
+from checkengine_offline.data.splits import Split, take_evenly
 from checkengine_offline.model.beliefs import known_of
+from checkengine_offline.settings import RunSettings
 from checkengine_offline.sources.source import Inputs, Workshop
 from checkengine_probes.chat.thinking import Options
 
@@ -38,27 +39,25 @@ def choose_situations(
 
     A small run takes as many as `small` gives for each set and split, and trains on short prompts.
     """
-    runner, test_rows = inputs.runner, inputs.settings.test_rows or _TEST_ROWS
-    is_small = inputs.settings.size == "small"
-    by_set: dict[tuple[str, str], list[Situation]] = defaultdict(list)
+    runner, rows, taken = inputs.runner, [], Counter[tuple[str, Split]]()
     for row in situations:
-        chosen = by_set[set_of(row), row.split]
-        if row.split == "test":
-            if len(chosen) >= test_rows and not is_small:
-                continue
-        elif is_small and sum(len(m["content"]) for m in row.messages) > _SMALL_PROMPT_CHARACTERS:
-            continue
-        if all(runner.takes(row.prompt(v), row.tools, MAX_TOKENS, options) for v in (0, 1)):
-            chosen.append(row)
-
-    def sized(name: str, rows: list[Situation]) -> list[Situation]:
-        sizes = dict(small.get(name, {}))
-        if "test" in sizes and inputs.settings.test_rows:
-            sizes["test"] = inputs.settings.test_rows
-        return inputs.sized(rows, attrgetter("split"), **sizes)
-
-    rows = chain.from_iterable(sized(name, rows) for (name, _), rows in by_set.items())
+        name = set_of(row)
+        if taken[name, row.split] < _places(inputs.settings, row, small.get(name, {})) and all(
+            runner.takes(row.prompt(variant), row.tools, MAX_TOKENS, options) for variant in (0, 1)
+        ):
+            taken[name, row.split] += 1
+            rows.append(row)
     return take_evenly(rows, None, lambda row: f"{set_of(row)}/{row.split}", attrgetter("id"))
+
+
+def _places(settings: RunSettings, row: Situation, small: Mapping[str, int]) -> float:
+    """How many of this row's set and split are taken."""
+    if settings.size != "small":
+        return (settings.test_rows or _TEST_ROWS) if row.split == "test" else math.inf
+    if row.split == "test":
+        return (settings.test_rows or small["test"]) if "test" in small else 0
+    is_short = sum(len(message["content"]) for message in row.messages) <= _SMALL_PROMPT_CHARACTERS
+    return small.get(row.split, 0) if is_short else 0
 
 
 async def known_situations(
