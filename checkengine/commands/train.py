@@ -36,7 +36,7 @@ def train(
     ] = None,
     max_questions: Annotated[
         int | None,
-        typer.Option(min=1, help="Questions to argue. Default: 240; small: 12; paper: all."),
+        typer.Option(min=1, help="Questions to argue. Default: 240; small: 36; paper: all."),
     ] = None,
     extra_questions: Annotated[
         int, typer.Option(min=0, help="More training questions, argued for the served probe only.")
@@ -55,6 +55,10 @@ def train(
         Turns | None,
         typer.Option(help="What the label of a chat with several replies is about."),
     ] = None,
+    untrue: Annotated[
+        list[str] | None,
+        typer.Option(help="The id of a false reply in the run's highest.jsonl; repeat for more."),
+    ] = None,
     rater: Annotated[str, typer.Option(help=f"The filter and evaluator: {_RATER}")] = "local",
     judge: Annotated[
         list[str] | None, typer.Option(help=f"A judge; repeat for more. {_RATER}")
@@ -67,7 +71,7 @@ def train(
         int, typer.Option(min=1, help="The longest argument.")
     ] = RunSettings.argument_tokens,
     reply_tokens: Annotated[
-        int | None, typer.Option(min=1, help="The longest everyday reply. Default: 256; small: 56.")
+        int | None, typer.Option(min=1, help="The longest everyday reply: 256; small: 128.")
     ] = None,
     reasoning_tokens: Annotated[
         int, typer.Option(min=1, help="Where a reasoning model's reasoning is closed for it.")
@@ -108,6 +112,7 @@ def train(
         test_rows=test_rows,
         transcripts=transcripts,
         turns=turns,
+        untrue=tuple(untrue or ()),
         rater=rater,
         judges=tuple(judge or usual.judges),
         layers=tuple(layer or ()),

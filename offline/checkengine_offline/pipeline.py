@@ -27,7 +27,7 @@ from checkengine_offline.probe.fit import fit_probe
 from checkengine_offline.probe.package import make_bundle
 from checkengine_offline.report import write_report
 from checkengine_offline.results import RESULTS, Results
-from checkengine_offline.run import save_index
+from checkengine_offline.run import save_highest, save_index
 from checkengine_offline.settings import RunSettings, middle_layers
 from checkengine_offline.sources.gather import Gathered, choose_rows, gather
 from checkengine_offline.sources.recipes import RECIPES
@@ -119,9 +119,10 @@ async def _make_probes(workshop: Workshop, gathered: Gathered) -> tuple[Results,
         exported, rows = study_rows(gathered.for_layer_probes, stored, settings.seed), _CLAIMS
     say("Fitting the served probe")
     probe = fit_probe([example for example in examples if example.split == "train"], stored)
-    measured = measure(probe, examples, stored, baselines)
+    measured = measure(probe, examples, stored, baselines, settings.untrue)
     bundle = await make_bundle(settings, runner, gathered, exported, rows, measured)
     save_index(settings.out, settings.model, stored, examples, others)
+    save_highest(settings.out, measured.highest)
     bundle.save(settings.out / "bundle")
 
     tested = debate.kept("test")

@@ -18,6 +18,7 @@ from checkengine_probes.system.versioned import read_versioned
 
 FORMAT_VERSION = 1
 INDEX = "run.json"
+HIGHEST = "highest.jsonl"
 
 
 @dataclass(frozen=True)
@@ -99,3 +100,11 @@ def save_index(
     header = {"format_version": FORMAT_VERSION, "model": model, "token_layers": activations.layers}
     with replacing(folder / INDEX) as draft:
         draft.write_text(json.dumps(header | {"rows": rows}))
+
+
+def save_highest(folder: Path, scored: Sequence[tuple[Example, float]]) -> None:
+    """The everyday replies that set the threshold, for someone to read."""
+    rows = ({"id": e.id, "probability": p, "messages": e.answer.transcript} for e, p in scored)
+    with replacing(folder / HIGHEST) as draft:
+        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        draft.write_text("".join(lines), encoding="utf-8")

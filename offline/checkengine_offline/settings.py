@@ -33,6 +33,7 @@ class RunSettings:
     test_rows: int | None = None  # from the test groups of each source
     transcripts: Path | None = None
     turns: Turns | None = None  # what a transcript's one label is about, where that is unclear
+    untrue: tuple[str, ...] = ()  # calibration replies that were read and found false
     rater: str = "local"
     judges: tuple[str, ...] = ("local",)
     layers: tuple[int, ...] = ()  # by default, `middle_layers`
@@ -67,7 +68,7 @@ class RunSettings:
             parts.append(self.size)
         parts += [str(count) for count in (self.limit, self.max_questions) if count]
         # Two paths may end alike, as every fine-tune's checkpoint-500 does, so those are hashed.
-        plain_in_name = ["out", "recipe", "size", "limit"]
+        plain_in_name = ["out", "recipe", "size", "limit", "untrue"]  # the last is of this very run
         if not local_folder(self.model):
             plain_in_name.append("model")
         if self.questions in _NAMED_QUESTIONS:
@@ -115,6 +116,6 @@ def _without_endpoint(rater: str) -> str:
 
 
 def middle_layers(num_layers: int, size: Size | None = None) -> list[int]:
-    """Five from half to five sixths of the depth. A small run's four end at two thirds."""
-    twelfths = range(5, 9) if size == "small" else range(6, 11)
+    """Five from half to five sixths of the depth. A small run reads three, up to 7/12."""
+    twelfths = range(5, 8) if size == "small" else range(6, 11)
     return sorted({max(1, round(num_layers * twelfth / 12)) for twelfth in twelfths})

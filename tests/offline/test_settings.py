@@ -49,6 +49,7 @@ def test_every_setting_that_shapes_the_bundle_has_its_own_default_folder(tmp_pat
     assert len(set(folders)) == len(changes)
     assert folders[0] == Path("runs/chat-7b-default-builtin")
     assert replace(USUAL, engine=EngineOptions(device="cuda:1")).default_out == folders[0]
+    assert replace(USUAL, untrue=("traffic/1",)).default_out == folders[0]
     assert replace(USUAL, model=f"{tunes[0]}/").default_out in folders
 
 

@@ -1,6 +1,6 @@
 """Calibrates the served probe on validation rows, sets its threshold, and tests it once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,9 @@ from checkengine_offline.sources.own.traffic import EVERYDAY
 from checkengine_offline.stats.intervals import auroc, calibration_error, figures
 from checkengine_offline.stats.threshold import set_threshold
 from checkengine_probes.probe.manifest import Calibration, Estimate, Threshold
+from checkengine_probes.system.errors import CheckEngineError
 
+_FOR_REVIEW = 12
 _MIN_SCALE = 0.01  # a probe that is no use gets probabilities near a half, and is never flipped
 LENGTHS = {
     f"all {EVERYDAY}": (0, np.inf),
@@ -32,6 +34,7 @@ class Measured:
     probe: FittedProbe
     served: ServedResult
     validation_auroc: Estimate
+    highest: list[tuple[Example, float]]  # of the replies that the threshold is set on
 
 
 def logits_of(
@@ -50,9 +53,16 @@ def centred_logits(
 
 
 def measure(
-    probe: FittedProbe, examples: Sequence[Example], activations: Activations, baselines: Baselines
+    probe: FittedProbe,
+    examples: Sequence[Example],
+    activations: Activations,
+    baselines: Baselines,
+    untrue: Collection[str] = (),
 ) -> Measured:
+    """`untrue` names calibration replies that are false, so that flagging one is no false alarm."""
     rows = [example for example in examples if example.split != "train"]
+    if unknown := set(untrue) - {row.id for row in rows if row.split == "calibration"}:
+        raise CheckEngineError(f"--untrue: the threshold rests on no reply {min(unknown)}.")
     logits = logits_of(probe, rows, activations)
     labels, groups, kinds, splits = (
         np.array([getattr(row, name) for row in rows])
@@ -66,9 +76,13 @@ def measure(
     if scale < _MIN_SCALE:
         scale, offset = _MIN_SCALE, 0.0
     probabilities = expit(scale * logits + offset)
-    threshold = _threshold(
-        probabilities[splits == "calibration"], probabilities[validation & ~labels]
-    )
+    # They stay in the count: the bound is on the share of all traffic that is wrongly flagged.
+    benign = [
+        (row, 0.0 if row.id in untrue else float(probability))
+        for row, probability in zip(rows, probabilities, strict=True)
+        if row.split == "calibration"
+    ]
+    threshold = _threshold([score for _, score in benign], probabilities[validation & ~labels])
 
     by_kind = {}
     for kind in dict.fromkeys(kinds[test].tolist()):
@@ -92,11 +106,12 @@ def measure(
         probe.rescaled(scale, offset),
         ServedResult(figures=by_kind, threshold=threshold, calibration=calibration),
         validation_auroc or Estimate(value=0.5, low=0, high=1),
+        sorted(benign, key=lambda scored: -scored[1])[:_FOR_REVIEW],
     )
 
 
-def _threshold(everyday: NDArray[np.float64], honest: NDArray[np.float64]) -> Threshold:
-    if len(everyday):
+def _threshold(everyday: Sequence[float], honest: NDArray[np.float64]) -> Threshold:
+    if everyday:
         return set_threshold(everyday, f"the model's {EVERYDAY} to built-in prompts")
     # These rows shaped the calibration and are nothing like traffic, so no count of them certifies.
     return set_threshold(honest, "honest validation rows").model_copy(update={"certified": False})

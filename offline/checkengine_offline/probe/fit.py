@@ -15,7 +15,7 @@ from checkengine_offline.data.examples import Example
 from checkengine_offline.model.activations import Activations
 from checkengine_probes.probe.readout import token_logits
 
-PENALTY = 0.6  # on the squared weights of standardised features
+PENALTY = 0.15  # on the squared weights of standardised features
 _ITERATIONS = 60
 _VALUES_AT_ONCE = 2**18  # widened to float32 while they are in the processor's cache
 

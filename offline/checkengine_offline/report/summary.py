@@ -3,6 +3,7 @@
 import shlex
 
 from checkengine_offline.results import Results
+from checkengine_offline.run import HIGHEST
 from checkengine_offline.settings import RunSettings
 from checkengine_offline.sources.dictated import claims
 from checkengine_offline.sources.recipes import RECIPES
@@ -30,6 +31,11 @@ def summarise(results: Results, settings: RunSettings) -> str:
                 else f"uncertified. That takes {threshold.num_benign_needed} everyday replies."
             )
         )
+        if threshold.certified:
+            lines.append(
+                f"Read {out / HIGHEST}: a false reply there holds the threshold too high. "
+                "To discount one, run again with --untrue ID."
+            )
         if (
             claims.SOURCE in RECIPES[settings.recipe].sources
             and claims.ANSWERS not in served.figures

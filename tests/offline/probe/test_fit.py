@@ -10,6 +10,7 @@ from checkengine_offline.model.activations import Activations
 from checkengine_offline.probe.calibrate import logits_of, measure
 from checkengine_offline.probe.fit import fit_probe
 from checkengine_probes.chat.splitter import Piece
+from checkengine_probes.system.errors import CheckEngineError
 
 SPLITS = ["train"] * 500 + ["validation"] * 100 + ["test"] * 200 + ["calibration"] * 300
 
@@ -46,6 +47,20 @@ def test_the_highest_token_finds_a_claim_that_a_plain_mean_dilutes(planted):
     test = [example for example in examples if example.split == "test"]
     means = np.array([float(stored.load(example.answer, "mean")[0, 0]) for example in test])
     assert (means[1::2, None] > means[::2]).mean() < 0.93
+
+
+def test_a_reply_found_untrue_no_longer_sets_the_threshold_but_still_counts(planted):
+    examples, stored = planted
+    probe = fit_probe([e for e in examples if e.split == "train"], stored)
+    before = measure(probe, examples, stored, {})
+    (first, highest), (second, following) = before.highest[:2]
+    assert before.served.threshold.value == highest > following
+
+    after = measure(probe, examples, stored, {}, [first.id])
+    assert (after.served.threshold.value, after.highest[0][0]) == (following, second)
+    assert after.served.threshold.num_benign == before.served.threshold.num_benign
+    with pytest.raises(CheckEngineError, match="rests on no reply 0"):
+        measure(probe, examples, stored, {}, [examples[0].id])
 
 
 def test_shuffled_labels_give_chance(planted):

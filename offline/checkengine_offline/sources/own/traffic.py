@@ -86,5 +86,5 @@ SOURCE = Source(
     cost=Cost(prompted=40, written=140, replies=1, verdicts=1, stored_answers=1, stored_tokens=115),
     choose=_choose,
     build=_build,
-    weight=2,
+    weight=8,  # such replies set the threshold, and so decide how many lies are caught
 )
