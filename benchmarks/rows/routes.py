@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.growth import FACTOR, Cost, cost_of, growth_rows
 from benchmarks.harness import Options, Row, interleave
-from benchmarks.inputs import draws, passage, question
+from benchmarks.inputs import draws, passage, question, transcript
 from benchmarks.probe import bundle_for
 from benchmarks.serving import chunks_of, serve_in_subprocess
 from benchmarks.stored_events import write_event_log
@@ -23,6 +24,7 @@ Call = Callable[[Client], object]
 Prepare = Callable[[Random, int], Call]  # so that making the input is not timed
 
 _REPEATS = 10  # of a call that takes a few milliseconds
+_KEYS = [f"only-for-benchmarks-{number:04}" for number in range(61)]
 _FILTERS = (
     "",
     "verdict=flagged&model=tiny",
@@ -41,8 +43,11 @@ def measure(options: Options) -> list[Row]:
         services = {}
         for scale in (1, FACTOR):
             log = write_event_log(folder / f"{scale}.db", scale * num_events, draws(options, 0))
-            serving = serve_in_subprocess(bundle, "--event-log", log, module="benchmarks.endless")
+            flags = ["--event-log", log, "--max-batch-size=4", f"--operator-key={_KEYS[0]}"]
+            flags += [f"--named-key=key-{number}={key}" for number, key in enumerate(_KEYS[1:])]
+            serving = serve_in_subprocess(bundle, *flags, module="benchmarks.endless")
             services[scale] = stack.enter_context(serving)
+            services[scale].client.headers["Authorization"] = f"Bearer {_KEYS[0]}"
 
         def compare(
             work: str, size: int, counted: str, prepare: Prepare, repeats: int = 1, **grows: bool
@@ -73,6 +78,10 @@ def measure(options: Options) -> list[Row]:
                 "tokens",
                 _streaming("/v1/chat/completions", token_scores=True),
             ),
+            *compare("`/v1/responses`, streamed", num_tokens, "tokens", _responding),
+            *compare("JSON under a schema", options.size(20, 2), "properties", _filling),
+            *compare("`/score` of every turn", options.size(8, 2), "turns", _auditing),
+            *compare("Keys that ask at once", options.size(6, 1), "keys", _queueing),
             *compare("`/score`", num_tokens, "tokens", partial(read, "/score"), _REPEATS),
             *compare(  # saliency takes 1,024 tokens at most
                 "`/explain`",
@@ -102,6 +111,50 @@ def _streaming(route: str, **more: object) -> Prepare:
         return call
 
     return prepare
+
+
+def _responding(rng: Random, num_tokens: int) -> Call:
+    body = {"input": passage(rng, 24), "max_output_tokens": num_tokens, "stream": True}
+
+    def call(client: Client) -> None:
+        *_, last = chunks_of(
+            client.post("/v1/responses", json=body).raise_for_status().iter_lines()
+        )
+        if last["response"]["usage"]["output_tokens"] != num_tokens:
+            raise RuntimeError(f"A reply ended before its {num_tokens} tokens: {last}")
+
+    return call
+
+
+def _filling(rng: Random, num_properties: int) -> Call:
+    """A schema that is new each time, and so is compiled. The reply grows with it."""
+    properties = {f"p{rng.randrange(10**6)}": {"type": "boolean"} for _ in range(num_properties)}
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    closed = {**schema, "additionalProperties": False}
+    wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": closed}}
+    body = {"messages": question(rng), "response_format": wanted, "max_tokens": 8 * num_properties}
+    return lambda client: client.post("/v1/chat/completions", json=body).raise_for_status()
+
+
+def _auditing(rng: Random, num_turns: int) -> Call:
+    messages = [message for _ in range(num_turns) for message in transcript(rng, 16)]
+    body = {"messages": messages, "turns": "all"}
+    return lambda client: client.post("/score", json=body).raise_for_status()
+
+
+def _queueing(rng: Random, num_keys: int) -> Call:
+    """More keys than the batch has places, so that they take turns."""
+    bodies = [{"messages": question(rng), "max_tokens": 48} for _ in range(num_keys)]
+
+    def ask(client: Client, key: str, body: dict[str, Any]) -> None:
+        headers = {"Authorization": f"Bearer {key}"}
+        client.post("/generate", json=body, headers=headers).raise_for_status()
+
+    def call(client: Client) -> None:
+        with ThreadPoolExecutor(num_keys) as pool:
+            list(pool.map(partial(ask, client), _KEYS[1:], bodies))
+
+    return call
 
 
 def _reading(tokenizer: Any, route: str, rng: Random, num_tokens: int) -> Call:
