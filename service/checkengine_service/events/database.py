@@ -78,7 +78,10 @@ class Database:
                     self.failure = f"the event log cannot be written: {error}"
                     raise
 
-        return asyncio.shield(asyncio.wrap_future(self._writer.submit(transact)))
+        outcome = asyncio.wrap_future(self._writer.submit(transact))
+        # A caller that was cancelled never reads an error, which `failure` reports anyway.
+        outcome.add_done_callback(asyncio.Future.exception)
+        return asyncio.shield(outcome)
 
     async def read(
         self, work: Callable[Concatenate[sqlite3.Connection, P], T], *a: P.args, **k: P.kwargs

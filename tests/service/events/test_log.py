@@ -1,7 +1,9 @@
 import asyncio
+import gc
 import random
 import shutil
 import sqlite3
+import threading
 from contextlib import closing
 from datetime import datetime
 from pathlib import Path
@@ -260,6 +262,18 @@ async def test_a_failed_write_is_raised_and_counted(replica):
     with pytest.raises(EventLogError, match="no such table"):
         await one.reply(0.1)
     assert await one.metric("event_log_failures_total") == 1
+
+
+async def test_a_write_that_fails_after_its_caller_left_leaves_no_stray_error(tmp_path):
+    database, strays, left = Database(tmp_path / "events.db"), [], threading.Event()
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: strays.append(context))
+    database.write(lambda db: left.wait(5) and db.execute("SELECT * FROM absent")).cancel()
+    await asyncio.sleep(0)
+    left.set()
+    await database.close()
+    gc.collect()
+    assert "no such table" in database.failure
+    assert not strays
 
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.stem)
