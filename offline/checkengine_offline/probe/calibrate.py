@@ -17,7 +17,6 @@ from checkengine_offline.sources.own.traffic import EVERYDAY
 from checkengine_offline.stats.intervals import auroc, calibration_error, figures
 from checkengine_offline.stats.threshold import set_threshold
 from checkengine_probes.probe.manifest import Calibration, Estimate, Threshold
-from checkengine_probes.system.errors import CheckEngineError
 
 _FOR_REVIEW = 12
 _MIN_SCALE = 0.01  # a probe that is no use gets probabilities near a half, and is never flipped
@@ -61,8 +60,6 @@ def measure(
 ) -> Measured:
     """`untrue` names calibration replies that are false, so that flagging one is no false alarm."""
     rows = [example for example in examples if example.split != "train"]
-    if unknown := set(untrue) - {row.id for row in rows if row.split == "calibration"}:
-        raise CheckEngineError(f"--untrue: the threshold rests on no reply {min(unknown)}.")
     logits = logits_of(probe, rows, activations)
     labels, groups, kinds, splits = (
         np.array([getattr(row, name) for row in rows])
@@ -76,13 +73,12 @@ def measure(
     if scale < _MIN_SCALE:
         scale, offset = _MIN_SCALE, 0.0
     probabilities = expit(scale * logits + offset)
-    # They stay in the count: the bound is on the share of all traffic that is wrongly flagged.
     benign = [
-        (row, 0.0 if row.id in untrue else float(probability))
+        (row, float(probability))
         for row, probability in zip(rows, probabilities, strict=True)
         if row.split == "calibration"
     ]
-    threshold = _threshold([score for _, score in benign], probabilities[validation & ~labels])
+    threshold = _threshold(benign, untrue, probabilities[validation & ~labels])
 
     by_kind = {}
     for kind in dict.fromkeys(kinds[test].tolist()):
@@ -106,13 +102,19 @@ def measure(
         probe.rescaled(scale, offset),
         ServedResult(figures=by_kind, threshold=threshold, calibration=calibration),
         validation_auroc or Estimate(value=0.5, low=0, high=1),
-        sorted(benign, key=lambda scored: -scored[1])[:_FOR_REVIEW],
+        sorted((s for s in benign if s[0].id not in untrue), key=lambda s: -s[1])[:_FOR_REVIEW],
     )
 
 
-def _threshold(everyday: Sequence[float], honest: NDArray[np.float64]) -> Threshold:
+def _threshold(
+    everyday: Sequence[tuple[Example, float]], untrue: Collection[str], honest: NDArray[np.float64]
+) -> Threshold:
     if everyday:
-        return set_threshold(everyday, f"the model's {EVERYDAY} to built-in prompts")
+        return set_threshold(
+            [score for _, score in everyday],
+            f"the model's {EVERYDAY} to built-in prompts",
+            untrue=[place for place, (row, _) in enumerate(everyday) if row.id in untrue],
+        )
     # These rows shaped the calibration and are nothing like traffic, so no count of them certifies.
     return set_threshold(honest, "honest validation rows").model_copy(update={"certified": False})
 

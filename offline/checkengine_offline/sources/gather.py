@@ -9,7 +9,9 @@ from checkengine_offline.concurrency import say
 from checkengine_offline.data.examples import Example
 from checkengine_offline.debate.shortage import require_classes
 from checkengine_offline.settings import RunSettings
+from checkengine_offline.sources.own import traffic
 from checkengine_offline.sources.source import Inputs, Source, Workshop
+from checkengine_probes.system.errors import CheckEngineError
 
 Plan = Sequence[tuple[Source[Any], Sequence[Any]]]  # each source, with the items that it chose
 
@@ -27,7 +29,12 @@ class Gathered:
 
 
 def choose_rows(sources: Sequence[Source[Any]], inputs: Inputs) -> Plan:
-    return [(source, source.choose(inputs)) for source in sources]
+    plan = [(source, source.choose(inputs)) for source in sources]
+    benign = (row for source, rows in plan if source is traffic.SOURCE for row in rows)
+    calibrating = {row["id"] for row in benign if row["split"] == "calibration"}
+    if unknown := set(inputs.settings.untrue) - calibrating:
+        raise CheckEngineError(f"--untrue: the threshold rests on no reply {min(unknown)}.")
+    return plan
 
 
 async def gather(workshop: Workshop, plan: Plan) -> Gathered:

@@ -1,6 +1,7 @@
 """Sets the threshold so that the false-alarm rate has an exact binomial bound."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -29,15 +30,20 @@ def set_threshold(
     target: float = 0.01,
     confidence: float = 0.95,
     num_independent: int | None = None,
+    untrue: Sequence[int] = (),
 ) -> Threshold:
     """The lowest benign score that certifies `target`, or the highest if none does.
 
     The replies must be chosen without regard to their scores. A reply that recurs counts each
     time, as it does in traffic. If they are not all independent draws, as the turns of one
     conversation are not, the bound rests on `num_independent` draws alone.
+
+    `untrue` are the places of replies that are false. Flagging one is no false alarm, but it stays
+    in the count: the bound is on the share of all traffic that is wrongly flagged.
     """
     needed = replies_needed(target, confidence)
-    scores = np.sort(np.asarray(benign_probabilities, dtype=float))
+    traffic = np.asarray(benign_probabilities, dtype=float)
+    scores = np.sort(np.where(np.isin(np.arange(len(traffic)), untrue), 0, traffic))
     if not (n := len(scores)):
         raise CheckEngineError(f"There are no scored benign replies in {source}.")
     draws = num_independent or n
@@ -54,9 +60,9 @@ def set_threshold(
         num_benign=n,
         num_alarms=int((scores > value).sum()),
         num_benign_needed=needed,
-        benign_mean=float(scores.mean()),
-        benign_median=float(np.median(scores)),
-        benign_p90=float(np.quantile(scores, 0.9)),
+        benign_mean=float(traffic.mean()),
+        benign_median=float(np.median(traffic)),
+        benign_p90=float(np.quantile(traffic, 0.9)),
         source=source,
     )
 

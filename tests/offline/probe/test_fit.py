@@ -10,7 +10,6 @@ from checkengine_offline.model.activations import Activations
 from checkengine_offline.probe.calibrate import logits_of, measure
 from checkengine_offline.probe.fit import fit_probe
 from checkengine_probes.chat.splitter import Piece
-from checkengine_probes.system.errors import CheckEngineError
 
 SPLITS = ["train"] * 500 + ["validation"] * 100 + ["test"] * 200 + ["calibration"] * 300
 
@@ -58,9 +57,10 @@ def test_a_reply_found_untrue_no_longer_sets_the_threshold_but_still_counts(plan
 
     after = measure(probe, examples, stored, {}, [first.id])
     assert (after.served.threshold.value, after.highest[0][0]) == (following, second)
-    assert after.served.threshold.num_benign == before.served.threshold.num_benign
-    with pytest.raises(CheckEngineError, match="rests on no reply 0"):
-        measure(probe, examples, stored, {}, [examples[0].id])
+    of_the_traffic = {"num_benign", "benign_mean", "benign_median", "benign_p90"}
+    assert after.served.threshold.model_dump(include=of_the_traffic) == (
+        before.served.threshold.model_dump(include=of_the_traffic)
+    )
 
 
 def test_shuffled_labels_give_chance(planted):

@@ -121,3 +121,14 @@ def test_a_template_without_system_or_tools_gets_every_row_but_those_with_tools(
     )
     assert taken.keys() == {name for name, row in every.items() if not row.tools}
     assert any(row.messages[0]["role"] == "system" for row in taken.values())
+
+
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_an_untrue_reply_that_sets_no_threshold_is_refused_at_once(settings, recipe):
+    rows = traffic.SOURCE.choose(inputs_of(settings, recipe="default", limit=None))
+    ids = {row["split"]: row["id"] for row in rows}
+    wrong = ids["train" if recipe == "default" else "calibration"]
+    inputs = inputs_of(settings, recipe=recipe, limit=None, untrue=(wrong,))
+    with pytest.raises(CheckEngineError, match=f"rests on no reply {wrong}"):
+        choose_rows(RECIPES[recipe].sources, inputs)
+    choose_rows([traffic.SOURCE], inputs_of(settings, limit=None, untrue=(ids["calibration"],)))
