@@ -48,7 +48,8 @@ def explain(
 
     from checkengine.commands.saliency_view import saliency_view
     from checkengine_probes.engines import EngineOptions
-    from checkengine_probes.model.load import load_model
+    from checkengine_probes.engines.transformers.engine import adapt
+    from checkengine_probes.model.load import INT8, load_model
     from checkengine_probes.monitor.startup import match_bundle
     from checkengine_probes.probe import saliency
 
@@ -58,6 +59,8 @@ def explain(
     if probe.manifest.weak:
         print("Warning: this probe is not clearly above chance.", file=sys.stderr)
     weights, console, num_refused = load_model(checkpoint, device, dtype), Console(), 0
+    if dtype == INT8:
+        adapt(weights, int8=True)
     for row in rows:
         try:
             messages = _up_to(row, message)

@@ -48,6 +48,8 @@ def verify(
     from checkengine_probes.monitor.verification import verify_engine
     from checkengine_probes.monitor.verify_server import verify_server
 
+    if reference_dtype == "int8":
+        raise CheckEngineError("--reference-dtype: the reference is never rounded to int8.")
     reference = EngineOptions(dtype=reference_dtype, device=reference_device)
     if served:
         comparisons = asyncio.run(verify_engine(model, bundle, served, reference))

@@ -1,4 +1,5 @@
 import json
+import platform
 import re
 
 import pytest
@@ -29,6 +30,15 @@ def test_a_row_that_is_too_long_is_named_and_the_rest_are_explained(explain):
     assert "".join(token["text"] for token in rows[1]["tokens"] if token["answer"]) == ANSWERS[2]
     assert re.search(r"line 2: .* at most 1024", result.stderr)
     assert "1 of the transcripts" in str(result.exception)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
+def test_8_bits_explain_the_rounded_model(explain):
+    plain, rounded = (
+        json.loads(explain("--json", "--line", "1", "--device", "cpu", "--dtype", dtype).stdout)
+        for dtype in ("bfloat16", "int8")
+    )
+    assert 0 < abs(plain["probability"] - rounded["probability"]) < 0.1
 
 
 def test_text_reaches_the_terminal_as_text(explain):

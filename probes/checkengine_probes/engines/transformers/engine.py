@@ -49,7 +49,7 @@ class TransformersEngine:
         grammars: Grammars | None = None,
         int8: bool = False,
     ) -> None:
-        _adapt(model, int8)
+        adapt(model, int8)
         config = model.config.get_text_config()
         self.model = model
         self.dtype = INT8 if int8 else str(model.dtype).removeprefix("torch.")
@@ -192,7 +192,7 @@ class TransformersEngine:
         _fail(requests, f"a step failed: {type(error).__name__}")
 
 
-def _adapt(model: PreTrainedModel, int8: bool) -> None:
+def adapt(model: PreTrainedModel, int8: bool) -> None:
     """Put the model on the fastest path that is right for it."""
     use_packed_attention(model)
     if int8:
@@ -200,7 +200,8 @@ def _adapt(model: PreTrainedModel, int8: bool) -> None:
     if not is_packed(model):
         use_plain_attention(model)
     elif model.device.type == "cpu":
-        prepack(model)
+        if not int8:
+            prepack(model)
         shorten_blocks(model)
     if model.device.type == "cpu":
         keep_freed_memory()
