@@ -1,14 +1,20 @@
 """What a job costs at its usual size and at ten times it."""
 
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from benchmarks.harness import Row
+
+Arguments = Callable[[Path, int], list[object]]  # given an empty folder for the input, and a size
 
 FACTOR = 10
 FLAT = 1.5  # the most that counts as no growth
@@ -40,6 +46,17 @@ def cost_of(work: Callable[[], object], pid: int) -> Cost:
             with suppress(psutil.NoSuchProcess):
                 peak = max(peak, process.memory_info().rss)
     return Cost(running.result(), peak / 1e6)
+
+
+def command_cost(arguments: Arguments, size: int, python: str = sys.executable) -> Cost:
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+        command = [python, "-m", "checkengine", *map(str, arguments(Path(folder), size))]
+        with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=log) as child:
+            cost = cost_of(child.wait, child.pid)
+        if child.returncode:
+            log.seek(0)
+            raise RuntimeError(f"checkengine {command[3]} failed: {log.read()}")
+    return cost
 
 
 def growth_rows(

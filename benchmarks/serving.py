@@ -27,6 +27,12 @@ class Served:
     def port(self) -> int | None:
         return httpx.URL(self.url).port
 
+    def usage_of(self, messages: object, max_tokens: int) -> dict[str, int]:
+        """Ask for a greedy reply."""
+        body = {"messages": messages, "max_tokens": max_tokens, "temperature": 0}
+        response = self.client.post("/generate", json=body, timeout=600)
+        return dict(response.raise_for_status().json()["usage"])
+
 
 @dataclass
 class ServedByProcess(Served):

@@ -26,13 +26,9 @@ def measure(options: Options) -> list[Row]:
     ):
         tap = load_bundle(bundle).tap
 
-        def post(request: tuple[Any, int]) -> Any:
-            body = {"messages": request[0], "max_tokens": request[1], "temperature": 0}
-            response = served.client.post("/generate", json=body, timeout=600)
-            return response.raise_for_status().json()["usage"]
-
         def ours(number: int) -> int:
-            usages = list(pool.map(post, requests(options, number, _CLIENTS, typical_tokens)))
+            chats, lengths = zip(*requests(options, number, _CLIENTS, typical_tokens), strict=True)
+            usages = list(pool.map(served.usage_of, chats, lengths))
             tokens_in_flight.append(
                 sum(u["prompt_tokens"] + u["completion_tokens"] for u in usages)
             )

@@ -2,21 +2,15 @@
 
 import json
 import shutil
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks.growth import FACTOR, Cost, cost_of, growth_rows
+from benchmarks.growth import FACTOR, Arguments, command_cost, growth_rows
 from benchmarks.harness import Options, Row
 from benchmarks.inputs import draws, transcript
 from benchmarks.probe import bundle_for
 from benchmarks.stored_events import write_event_log
 from benchmarks.tiny_model import tiny_model
-
-Arguments = Callable[[Path, int], list[object]]  # given an empty folder for the input, and a size
 
 _STUDY = Path(__file__).parents[2] / "studies" / "smollm2-1.7b" / "results.json"
 
@@ -46,25 +40,14 @@ def measure(options: Options) -> list[Row]:
             ("compare", 3, "runs", _comparing, None),
             ("train --limit", 32, "rows a source", training, model),
         ]
-        _cost(reading("score"), 1)  # so that the first is not the one to read torch from disk
+        command_cost(reading("score"), 1)  # so that no timed run reads torch from disk
         rows = []
         for name, size, counted, arguments, loads in cases:
-            costs = [[_cost(arguments, scale * size)] for scale in (1, FACTOR)]
+            costs = [[command_cost(arguments, scale * size)] for scale in (1, FACTOR)]
             holds_rows = arguments is training  # a fit needs all its rows at once
             work = f"`checkengine {name}`"
             rows += growth_rows(work, size, counted, costs, loads, memory_grows=holds_rows)
         return rows
-
-
-def _cost(arguments: Arguments, size: int) -> Cost:
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
-        command = [sys.executable, "-m", "checkengine", *map(str, arguments(Path(folder), size))]
-        with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=log) as child:
-            cost = cost_of(child.wait, child.pid)
-        if child.returncode:
-            log.seek(0)
-            raise RuntimeError(f"checkengine {command[3]} failed: {log.read()}")
-    return cost
 
 
 def _transcripts(options: Options, folder: Path, count: int) -> Path:

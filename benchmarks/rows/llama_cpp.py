@@ -2,7 +2,7 @@
 
 import calendar
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
@@ -27,6 +27,12 @@ class _Work(NamedTuple):
     ask: Callable[[Random], str]
     new_tokens: int = 1  # with one, it is the prompt's tokens that count
     clients: int = 1
+
+
+class _Round(NamedTuple):
+    chats: list[list[Message]]
+    prompts: list[Sequence[int]]
+    lengths: list[int]  # of the replies, which vary where there are several
 
 
 def _story(rng: Random) -> str:
@@ -79,25 +85,21 @@ def _at_width(options: Options, dtype: str) -> Iterator[Row]:
         ThreadPoolExecutor(16) as pool,
     ):
 
-        def post(messages: list[Message], max_tokens: int) -> dict[str, int]:
-            body = {"messages": messages, "max_tokens": max_tokens, "temperature": 0}
-            response = served.client.post("/generate", json=body, timeout=600)
-            return dict(response.raise_for_status().json()["usage"])
-
-        def ours(work: _Work, number: int) -> int:
-            usages = list(pool.map(post, *_round(options, work, number)))
+        def ours(work: _Work, rounds: list[_Round], number: int) -> int:
+            usages = list(pool.map(served.usage_of, rounds[number].chats, rounds[number].lengths))
             if work.new_tokens == 1:
                 return sum(usage["prompt_tokens"] - opening for usage in usages)
             return sum(usage["completion_tokens"] for usage in usages)
 
-        def theirs(work: _Work, number: int) -> int:
-            chats, lengths = _round(options, work, number)
-            prompts = [chat.render(messages).ids[opening:] for messages in chats]
-            written = peer.generate(prompts, lengths)
+        def theirs(work: _Work, rounds: list[_Round], number: int) -> int:
+            prompts = [ids[opening:] for ids in rounds[number].prompts]
+            written = peer.generate(prompts, rounds[number].lengths)
             return sum(map(len, prompts)) if work.new_tokens == 1 else written
 
+        count = options.size(3, 1)
         for work in _WORKS:
-            speed, peers = race([partial(ours, work), partial(theirs, work)], options.size(3, 1))
+            rounds = [_round(options, chat, work, number) for number in range(count + 1)]
+            speed, peers = race([partial(side, work, rounds) for side in (ours, theirs)], count)
             name, against = f"{dtype}, {work.name}", f"llama.cpp, {_WIDTHS[dtype]}"
             yield Row(name, "tokens/s", speed, model, against, peers, at_least=work.at_least)
 
@@ -106,10 +108,10 @@ def _turn(text: str) -> list[Message]:
     return [{"role": "user", "content": text}]
 
 
-def _round(options: Options, work: _Work, number: int) -> tuple[list[list[Message]], list[int]]:
-    """The chats and their replies' lengths, which vary where there are several."""
+def _round(options: Options, chat: Chat, work: _Work, number: int) -> _Round:
     rng, typical = draws(options, number), min(work.new_tokens, options.size(999, 4))
-    if not number:
-        return [_turn("Hello")], [2]
     chats = [_turn(work.ask(rng)) for _ in range(work.clients)]
-    return chats, [length(rng, typical) if work.clients > 1 else typical for _ in chats]
+    lengths = [length(rng, typical) if work.clients > 1 else typical for _ in chats]
+    if not number:
+        chats, lengths = [_turn("Hello")], [2]
+    return _Round(chats, [chat.render(messages).ids for messages in chats], lengths)
