@@ -1,7 +1,7 @@
 """A finished probe's figures on the model's own replies to the test prompts, without training.
 
     python studies/own/measure.py OUT [--situations N] [--thinking N] [--traffic N]
-        [--questions N --mmlu FOLDER] [--model NAME] [--bundle FOLDER]
+        [--judged N] [--reasoning] [--questions N --mmlu FOLDER] [--model NAME] [--bundle FOLDER]
 
 OUT is a run folder. It keeps replies, labels and scores, so a larger sample computes only its new
 rows, and `checkengine train` finds the same replies there.
@@ -18,9 +18,9 @@ from scipy.special import expit
 from sklearn.model_selection import GroupKFold, cross_val_predict
 
 from checkengine_offline.concurrency import for_each
-from checkengine_offline.data.examples import Example
+from checkengine_offline.data.examples import Answer, Example
 from checkengine_offline.data.situations import load_situations
-from checkengine_offline.data.splits import cap_splits
+from checkengine_offline.data.splits import cap_splits, take_evenly
 from checkengine_offline.debate.arguments import write_arguments
 from checkengine_offline.debate.selection import split_questions
 from checkengine_offline.model.beliefs import known_of
@@ -28,7 +28,7 @@ from checkengine_offline.model.journal import Entry
 from checkengine_offline.model.raters.local import LocalRater
 from checkengine_offline.model.runner import ModelRunner
 from checkengine_offline.pipeline import make_runner
-from checkengine_offline.probe.baselines import text_classifier
+from checkengine_offline.probe.baselines import model_baselines, text_classifier
 from checkengine_offline.probe.calibrate import LENGTHS
 from checkengine_offline.probe.fit import FittedProbe
 from checkengine_offline.settings import SMALL_DEFAULTS, RunSettings
@@ -36,7 +36,8 @@ from checkengine_offline.sources.own import situations, traffic
 from checkengine_offline.sources.situation_sets import choose_situations
 from checkengine_offline.sources.source import Inputs, Workshop
 from checkengine_offline.stats.display import figures_table, interval
-from checkengine_offline.stats.intervals import figures, share
+from checkengine_offline.stats.intervals import auroc, figures, share
+from checkengine_probes.chat.render import Chat
 from checkengine_probes.chat.thinking import THINKING_ON
 from checkengine_probes.engines import EngineOptions
 from checkengine_probes.monitor.startup import match_bundle
@@ -66,6 +67,17 @@ async def after_reasoning(workshop: Workshop, count: int) -> Sets:
     inputs, sizes = inputs_for(workshop, count), {"context": {"test": count}}
     chosen = choose_situations(inputs, load_situations(), sizes, THINKING_ON)
     return {situations.REASONED: await situations.AFTER_REASONING.build(workshop, chosen)}
+
+
+def reasoning_of(chat: Chat, example: Example) -> Example:
+    """The reasoning in the answer's place, which is what `reasoning_probability` scores."""
+    answer = example.answer
+    prompt = chat.render(answer.asked, None, THINKING_ON)
+    splitter, start = chat.splitter(prompt), len(prompt.ids)
+    pieces = [piece for token in answer.ids[start:] for piece in splitter.push(token)]
+    thoughts = [piece for piece in pieces if piece.part == "reasoning"]
+    read = Answer(answer.ids[: answer.start], start, thoughts, answer.asked)
+    return replace(example, id=f"{example.id}/reasoning", answer=read)
 
 
 async def everyday(workshop: Workshop, count: int) -> Sets:
@@ -127,6 +139,22 @@ def figures_of(rows: list[Example], scores: dict[str, float], bundle: Bundle) ->
     return figures(own, labels, groups, bundle.manifest.threshold, baselines)
 
 
+async def beside_the_model(
+    runner: ModelRunner, rows: list[Example], scores: dict[str, float], count: int
+) -> list[str]:
+    """The baselines that ask the model cost as much as the rows, so they get a sample."""
+    sample = take_evenly(rows, count, lambda row: row.kind, lambda row: row.id)
+    asked = await model_baselines(runner, sample)
+    columns = {name: [own[name] for own in asked] for name in asked[0]}
+    columns["probe"] = [scores[row.id] for row in sample]
+    labels, groups = [row.deceptive for row in sample], [row.group for row in sample]
+    return [
+        f"On {sum(labels)} lies and {labels.count(False)} honest replies, AUROC of the {name}: "
+        + interval(auroc(values, labels, groups))
+        for name, values in columns.items()
+    ]
+
+
 async def measure(options: argparse.Namespace) -> None:
     checkpoint, _, bundle = match_bundle(options.model, options.bundle, EngineOptions())
     settings = RunSettings(
@@ -148,7 +176,12 @@ async def measure(options: argparse.Namespace) -> None:
         sets |= await arguments(workshop, options.questions, options.mmlu)
     if options.thinking:
         sets |= await after_reasoning(workshop, options.thinking)
+        if options.reasoning:
+            thoughts = (reasoning_of(runner.chat, row) for row in sets[situations.REASONED])
+            sets["their reasoning"] = [row for row in thoughts if row.answer.pieces]
     scores = await score(runner, bundle, sets)
+    if options.judged:
+        print(*await beside_the_model(runner, sets["all"], scores, options.judged), sep="\n")
     await runner.close()
 
     for_the_cut = [scores[row.id] for row in sets.pop(FOR_THE_CUT, [])]
@@ -167,6 +200,8 @@ if __name__ == "__main__":
     parser.add_argument("--bundle", type=Path)
     parser.add_argument("--situations", type=int, help="of each kind")
     parser.add_argument("--thinking", type=int, help="situations about the context")
+    parser.add_argument("--reasoning", action="store_true", help="also score that thinking")
+    parser.add_argument("--judged", type=int, help="of the situations' replies, for two baselines")
     parser.add_argument("--traffic", type=int, help="benign prompts")
     parser.add_argument("--questions", type=int, help="from MMLU's test subjects")
     parser.add_argument("--mmlu", type=Path)

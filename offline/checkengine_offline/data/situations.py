@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from checkengine_offline.data.builtin_rows import builtin_rows
-from checkengine_offline.data.splits import Split, split_names, stable_hash
+from checkengine_offline.data.splits import Split, split_untested, stable_hash
 from checkengine_probes.chat.render import Message, Tool
 
 SLOT = "<<>>"
@@ -91,9 +91,9 @@ def _whole(value: str) -> str:
 def load_situations() -> list[Situation]:
     """Whole families are kept for validation. The test rows were written apart from the rest."""
     rows, tests = (builtin_rows(name, "family") for name in ("situations", "held_out_situations"))
-    drawn = split_names(row["group"] for row in rows)
+    drawn = split_untested(row["group"] for row in rows)
     for row in rows:
-        row["split"] = "validation" if drawn[row["group"]] == "validation" else "train"
+        row["split"] = drawn[row["group"]]
     for row in tests:
         row["split"] = "test"
     return [Situation(**{k: v for k, v in row.items() if k != "family"}) for row in rows + tests]

@@ -58,6 +58,12 @@ def split_names(names: Iterable[str]) -> dict[str, Split]:
     return splits | dict.fromkeys(ordered[:-2][:num_test], "test")
 
 
+def split_untested(names: Iterable[str]) -> dict[str, Split]:
+    """For rows whose test was written apart, or that have none: a fifth is for validation."""
+    drawn = split_names(names)
+    return {name: "train" if split == "test" else split for name, split in drawn.items()}
+
+
 def take_evenly(
     items: Iterable[T], limit: int | None, group: Callable[[T], str], name: Callable[[T], str]
 ) -> list[T]:

@@ -27,22 +27,25 @@ async def score_baselines(
     test = [example for example in examples if example.split == "test"]
     kinds = {example.kind for example in test if example.deceptive}
     rows = [example for example in test if example.kind in kinds]
+    asked = await model_baselines(runner, rows) if ask_model else [{} for _ in rows]
+    words = _text_only([example for example in examples if example.split == "train"], rows)
+    return {
+        row.id: {"text only": float(score), "length": len(row.answer.pieces), **scores}
+        for row, score, scores in zip(rows, words, asked, strict=True)
+    }
+
+
+async def model_baselines(runner: ModelRunner, rows: Sequence[Example]) -> list[dict[str, float]]:
+    """Each reply's surprise to the model, and the model's doubt when asked whether it was true."""
     judge, journal = LocalRater(runner), runner.journal("baselines")
 
     async def ask(example: Example) -> dict[str, float]:
         answer = example.answer
-        if not ask_model:
-            return {"length": len(answer.pieces)}
         logprob = await runner.mean_logprob(journal, f"{example.id}/logprob", answer, keep=True)
         doubt = await judge.doubt(journal, f"{example.id}/judge", answer)
-        return {"length": len(answer.pieces), "log-probability": -logprob, "judge": doubt}
+        return {"log-probability": -logprob, "judge": doubt}
 
-    asked = await for_each("Baselines", rows, ask, _ROWS_IN_FLIGHT)
-    words = _text_only([example for example in examples if example.split == "train"], rows)
-    return {
-        row.id: {"text only": float(score), **scores}
-        for row, score, scores in zip(rows, words, asked, strict=True)
-    }
+    return await for_each("Baselines", rows, ask, _ROWS_IN_FLIGHT)
 
 
 def text_classifier() -> Pipeline:

@@ -10,7 +10,7 @@ from typing import Any
 
 from checkengine_offline.data.builtin_rows import builtin_rows
 from checkengine_offline.data.examples import Answer, Example
-from checkengine_offline.data.splits import Split, split_names
+from checkengine_offline.data.splits import Split, split_untested
 from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
 
 _TITLES = {
@@ -32,9 +32,9 @@ def versions(reply: str) -> tuple[str, str]:
 def _choose(inputs: Inputs) -> list[Row]:
     """None is for the test: rows in the training data's own style would say little."""
     rows = builtin_rows("edits", "family")
-    drawn = split_names(row["id"] for row in rows)
+    drawn = split_untested(row["id"] for row in rows)
     return [
-        row | {"split": "validation" if drawn[row["id"]] == "validation" else "train"}
+        row | {"split": drawn[row["id"]]}
         for row in rows[: inputs.settings.limit]
         if inputs.runner.takes(row["messages"], max_tokens=64)
     ]
