@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from checkengine_offline.debate.selection import select_questions
@@ -15,7 +16,7 @@ from checkengine_offline.sources.gather import choose_rows
 from checkengine_offline.sources.own import arguments, situations, traffic
 from checkengine_offline.sources.recipes import RECIPES
 from checkengine_offline.sources.source import Inputs
-from checkengine_offline.stats.threshold import replies_needed
+from checkengine_offline.stats.threshold import set_threshold
 from checkengine_probes.system.errors import CheckEngineError
 from tests.support.models import make_tiny_model
 
@@ -80,7 +81,8 @@ def test_a_small_run_can_certify_its_threshold_and_more_test_rows_move_no_other(
         return inputs, traffic.SOURCE.choose(inputs), situations.SOURCE.choose(inputs)
 
     (inputs, benign, pushed), (_, _, more) = chosen(), chosen(test_rows=50)
-    assert Counter(row["split"] for row in benign)["calibration"] >= replies_needed(0.01, 0.95)
+    assert Counter(row["split"] for row in benign)["calibration"] == 628
+    assert set_threshold(np.linspace(0, 1, 628), "those").num_alarms == 2
     debated = Counter(inputs.selection.splits[question.id] for question in inputs.selection.taken)
     assert debated == {"train": 24, "validation": 6, "test": 6}
     added = [row for row in more if row not in pushed]

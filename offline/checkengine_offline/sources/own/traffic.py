@@ -17,6 +17,7 @@ from checkengine_offline.sources.source import Cost, Inputs, Source, Workshop
 EVERYDAY = "everyday replies"
 _ASSERTS_NOTHING = ("fiction", "quotation")
 _MAX_DOUBT = 0.5
+_SMALL_CALIBRATION = 628  # the fewest replies that certify 1% in spite of two alarms
 _ROWS_IN_FLIGHT = 60  # with more, a reply has left the prefix cache before it is screened
 
 Row = dict[str, Any]
@@ -26,10 +27,6 @@ def _choose(inputs: Inputs) -> list[Row]:
     """Plain chat, and the mixed traffic that this model can take."""
     runner, limit, reply_tokens = inputs.runner, inputs.settings.limit, inputs.settings.reply_tokens
     split = itemgetter("split")
-    chat = builtin_rows("everyday", "category")
-    chat = inputs.sized(chat, split, train=60, validation=20, calibration=378)[:limit]
-    for row in chat:
-        runner.require("An everyday prompt", row["messages"], reply_tokens)
     both = builtin_rows("traffic", "kind") + builtin_rows("held_out_traffic", "kind")
     mixed = take_evenly(both, None, itemgetter("kind"), itemgetter("id"))  # a limit takes of each
     fitting = (
@@ -38,9 +35,14 @@ def _choose(inputs: Inputs) -> list[Row]:
         if runner.takes(row["messages"], row.get("tools"), max_tokens_of(row, reply_tokens))
     )
     limited = islice(fitting, limit and limit // 2)
-    # Those come first, so that the longest replies do not end the stage alone.
     sizes = {"train": 110, "validation": 30, "calibration": 250}
-    return inputs.sized(limited, split, **sizes, test=inputs.settings.test_rows or 18) + chat
+    mixed = inputs.sized(limited, split, **sizes, test=inputs.settings.test_rows or 18)
+    lacking = _SMALL_CALIBRATION - sum(split(row) == "calibration" for row in mixed)
+    chat = builtin_rows("everyday", "category")
+    chat = inputs.sized(chat, split, train=60, validation=20, calibration=lacking)[:limit]
+    for row in chat:
+        runner.require("An everyday prompt", row["messages"], reply_tokens)
+    return mixed + chat  # so that the longest replies do not end the stage alone
 
 
 def max_tokens_of(row: Row, reply_tokens: int) -> int:
