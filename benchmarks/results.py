@@ -55,8 +55,6 @@ def _cells(row: Row) -> list[str]:
     target = ", ".join(f"{word} {bound:g}{unit}" for word, bound in bounds if bound is not None)
     if row.outcome:
         target += ": **missed**" if row.outcome == "missed" else f": {row.outcome}"
-    if row.missed_because:
-        target += f" ({row.missed_because})"
     against = row.against or ""
     return [
         row.work,

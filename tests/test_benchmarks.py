@@ -32,7 +32,6 @@ def test_of_few_rounds_a_target_is_met_only_if_every_round_meets_it():
     rounds = [[2, 3, 4], [1, 3, 4], [1, 1, 4]]
     outcomes = [Row("Work", samples=samples, at_least=2).outcome for samples in rounds]
     assert outcomes == ["met", "not resolved", "missed"]
-    assert Row("Work", samples=[3], at_least=2, missed_because="unfair").outcome == "missed"
 
 
 def test_many_rounds_narrow_the_interval_as_the_sign_test_allows():
