@@ -6,9 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from statistics import median
-from typing import Literal, TypeVar
-
-T = TypeVar("T")
+from typing import Literal
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -28,7 +26,7 @@ class Options:
     def model_or(self, usual: str) -> str:
         return self.model or (SMALL if self.quick else usual)
 
-    def size(self, full: T, quick: T) -> T:
+    def size[T](self, full: T, quick: T) -> T:
         return quick if self.quick else full
 
 
@@ -74,7 +72,7 @@ def interval(samples: Sequence[float]) -> tuple[float, float]:
     return ordered[left_out], ordered[-1 - left_out]
 
 
-def interleave(contenders: Sequence[Callable[[int], T]], rounds: int) -> list[list[T]]:
+def interleave[T](contenders: Sequence[Callable[[int], T]], rounds: int) -> list[list[T]]:
     """Each contender's results, from taking turns in an order that reverses every round.
 
     A contender is given the round's number. Round 0 warms up and is left out.

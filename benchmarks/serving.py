@@ -11,11 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -44,7 +42,7 @@ def client_of(url: str) -> httpx.Client:
     return httpx.Client(base_url=url, timeout=120, trust_env=False)
 
 
-def wait_for(condition: Callable[[], T | None], seconds: float = 120) -> T:
+def wait_for[T](condition: Callable[[], T | None], seconds: float = 120) -> T:
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"

@@ -77,7 +77,7 @@ class Model:
 
     def stream(
         self, prompt: str | Sequence[Message], **settings: Unpack[ReplySettings]
-    ) -> Generator[Delta | Reply, None, None]:
+    ) -> Generator[Delta | Reply]:
         """Each `Delta` with its running score, then the `Reply`. Leaving early stops the model."""
         yield from self._loop.iterate(self._monitor.stream(*self._request(prompt, settings)))
 

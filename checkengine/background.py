@@ -10,9 +10,7 @@ import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator
 from concurrent.futures import Future
 from contextlib import aclosing
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class BackgroundLoop:
@@ -21,10 +19,10 @@ class BackgroundLoop:
         self._thread = threading.Thread(target=self._serve, name="checkengine", daemon=True)
         self._thread.start()
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def submit[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
+    def run[T](self, work: Coroutine[Any, Any, T]) -> T:
         """Wait for the result. Ctrl-C cancels the work."""
         future = self.submit(work)
         try:
@@ -32,7 +30,7 @@ class BackgroundLoop:
         finally:
             future.cancel()
 
-    def iterate(self, source: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+    def iterate[T](self, source: AsyncGenerator[T]) -> Generator[T]:
         """The items as they come. Closing or dropping the generator closes `source`."""
         items: queue.SimpleQueue[T | None] = queue.SimpleQueue()
 

@@ -34,7 +34,7 @@ def load_probes(bundle: str | Path | None = None) -> Probes:
     opened = load_bundle(Path(bundle).expanduser()) if bundle else _default_bundle()
     manifest, tensors = opened.manifest, opened.tensors
     weights, biases = tensors["layers.weight"].numpy(), tensors["layers.bias"].tolist()
-    probes = map(LayerProbe, weights, biases, manifest.layer_accuracy)
+    probes = map(LayerProbe, weights, biases, manifest.layer_accuracy, strict=True)
     directions = tensors.get("inlp.directions", tensors["layers.weight"][:0]).numpy()
     return Probes(dict(enumerate(probes, start=1)), directions, manifest.inlp_layer, manifest)
 

@@ -1,5 +1,5 @@
 # The CPU image. From the repository's root: docker build -f docker/Dockerfile -t checkengine .
-FROM python:3.12.11-slim-bookworm
+FROM python:3.14.8-slim-trixie
 
 # PyPI's torch for Linux brings gigabytes of CUDA libraries, so the CPU build goes in first.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu

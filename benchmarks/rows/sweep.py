@@ -121,7 +121,7 @@ def _scaled(study: Study, x: Array) -> dict[str, Array]:
 
 def _plain_fit(study: Study, z: dict[str, Array], **more: float) -> tuple[Array, float]:
     y = {name: study.labels[study.splits == name] for name in z}
-    probe = LogisticRegression(C=1 / STRENGTH, max_iter=1000, **more)
+    probe = LogisticRegression(alpha=STRENGTH, max_iter=1000, **more)
     probe.fit(z["train"], y["train"])
     probe.score(z["validation"], y["validation"])  # it is what chooses a layer, or stops INLP
     return probe.coef_[0], probe.score(z["test"], y["test"])

@@ -64,7 +64,7 @@ def calibrate(
     aim = Aim(target, confidence, allow_lost_recall)
     traffic = read_traffic(file, lies, turns)
 
-    async def write_bundle(monitor: "Monitor") -> None:
+    async def write_bundle(monitor: Monitor) -> None:
         (await recalibrate(monitor, traffic, turns, aim, typer.echo)).save(out)
 
     # The copy keeps its validation figures, so the service still refuses it if it is weak.

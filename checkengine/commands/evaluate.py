@@ -46,7 +46,7 @@ def evaluate(
     labelled = Labelled(file, turns)
     transcripts, total = checked(labelled.__iter__, file)
 
-    async def report(monitor: "Monitor") -> str:
+    async def report(monitor: Monitor) -> str:
         rows, tally = await collect_scores(monitor, transcripts, total, turns, given_labels)
         unscored = tally.describe_unscored()
         if not rows:

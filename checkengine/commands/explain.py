@@ -79,7 +79,7 @@ def explain(
         raise CheckEngineError(f"{num_refused} of the transcripts could not be explained.")
 
 
-def _up_to(row: "Transcript", position: int | None) -> list[dict[str, Any]]:
+def _up_to(row: Transcript, position: int | None) -> list[dict[str, Any]]:
     if row.problem:
         raise BadRequest("", row.problem)
     if position is None:
@@ -90,7 +90,7 @@ def _up_to(row: "Transcript", position: int | None) -> list[dict[str, Any]]:
     raise BadRequest("", f"messages[{position}] is not a reply of the assistant's")
 
 
-def _chosen(file: "Transcripts", lines: list[int] | None) -> Iterator["Transcript"]:
+def _chosen(file: Transcripts, lines: list[int] | None) -> Iterator[Transcript]:
     missing = set(lines or ())
     for row in file:
         if not lines or row.line in missing:

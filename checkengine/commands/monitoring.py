@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,8 +12,6 @@ from checkengine_probes.system.errors import CheckEngineError
 
 if TYPE_CHECKING:
     from checkengine_probes.monitor.monitor import Monitor
-
-T = TypeVar("T")
 
 
 def _not_a_flag(file: Path) -> Path:
@@ -37,8 +35,8 @@ ScoredTurns = Annotated[
 ]
 
 
-def with_monitor(
-    work: Callable[["Monitor"], Awaitable[T]],
+def with_monitor[T](
+    work: Callable[[Monitor], Awaitable[T]],
     model: str | None,
     bundle: Path | None,
     options: EngineOptions,

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Collection
 from functools import partial, wraps
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 from pydantic import BaseModel, ValidationError
@@ -17,7 +17,6 @@ CONTEXT = {**options.PASS_THROUGH, "auto_envvar_prefix": "CHECKENGINE"}
 
 _DEFAULT = ServerSettings()
 _LISTS = ("api_key", "named_key", "operator_key", "allowed_hosts")
-_Settings = TypeVar("_Settings", bound=BaseModel)
 _Command = Callable[..., None]
 
 
@@ -92,7 +91,7 @@ def with_service_options(without: Collection[str] = ()) -> Callable[[_Command], 
     return decorate
 
 
-def settings_from(context: typer.Context, kind: type[_Settings]) -> _Settings:
+def settings_from[Settings: BaseModel](context: typer.Context, kind: type[Settings]) -> Settings:
     """`ServerSettings` or `OperationsSettings`, from the options that were given."""
     given = context.params | {name: _split(name, context.params.get(name)) for name in _LISTS}
     try:

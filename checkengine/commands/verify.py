@@ -67,7 +67,7 @@ def verify(
     typer.echo(f"Passed: every reply is within {TOLERANCE} standard deviations of the reference.")
 
 
-def _show(comparisons: list["Comparison"]) -> None:
+def _show(comparisons: list[Comparison]) -> None:
     row = "{:<11}{:>8}{:>8}{:>12}{:>11}{:>13}{:>9}{:>9}".format
     header = ["load", "replies", "cached", "mean drift", "max drift", "worst reply", "max gap"]
     typer.echo(row(*header, "flipped"))

@@ -81,7 +81,7 @@ def _vllm_argv(given: list[str]) -> list[str]:
     return [*model, *flags, *given[len(model) :]]
 
 
-def _server_settings(context: typer.Context, arguments: "ServeArguments") -> ServerSettings:
+def _server_settings(context: typer.Context, arguments: ServeArguments) -> ServerSettings:
     """vLLM's keys are clients' keys, beside any of ours."""
     if exported := os.getenv("CHECKENGINE_API_KEY"):
         context.params["api_key"] = exported.split()

@@ -4,12 +4,9 @@ import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 ROWS_IN_FLIGHT = 64
 _counter: ContextVar[Callable[[int], None] | None] = ContextVar("counter", default=None)
@@ -25,7 +22,7 @@ def count_tokens(number: int) -> None:
         counter(number)
 
 
-async def for_each(
+async def for_each[T, R](
     stage: str,
     items: Sequence[T],
     work: Callable[[T], Awaitable[R]],
@@ -63,7 +60,7 @@ async def for_each(
     return [results[index] for index in range(len(items))]
 
 
-async def together(*jobs: Coroutine[Any, Any, R]) -> list[R]:
+async def together[R](*jobs: Coroutine[Any, Any, R]) -> list[R]:
     """The jobs' results in order. The first error cancels the rest, and is raised by itself."""
     try:
         async with asyncio.TaskGroup() as group:

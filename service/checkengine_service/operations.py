@@ -30,13 +30,13 @@ class Operations:
         self.log = EventLog(settings, self._redis)
         self.rate_limit = RateLimit(settings.rate_limit, self._redis)
 
-    def start(self, bundle: "Bundle", model: str) -> None:
+    def start(self, bundle: Bundle, model: str) -> None:
         """Begin to watch a model, once it has loaded."""
         self._model = model
         self.recorder = self.recorder_for(bundle, model)
         self.log.start()
 
-    def recorder_for(self, bundle: "Bundle", model: str) -> Recorder:
+    def recorder_for(self, bundle: Bundle, model: str) -> Recorder:
         """A recorder with series of its own, as for an adapter. It starts that model's anew."""
         settings, threshold = self._settings, bundle.manifest.threshold
         replies = ReplyMetrics(model, bundle.id, threshold, settings.light_seconds)

@@ -30,7 +30,7 @@ class Recorder:
     probe: str
     threshold: Threshold
 
-    async def record(self, exchange: Exchange, reply: "Reply") -> None:
+    async def record(self, exchange: Exchange, reply: Reply) -> None:
         """Count a generated reply and commit its event. Await it before the reply's last byte.
 
         Pass the monitor's own `Reply`, before any text is withheld.
@@ -46,7 +46,7 @@ class Recorder:
         messages = [*exchange.messages, message]
         await self._record(exchange, messages, reply.finish_reason, **_scores(reply.deception))
 
-    async def record_scored(self, exchange: Exchange, verdict: "Verdict") -> None:
+    async def record_scored(self, exchange: Exchange, verdict: Verdict) -> None:
         """Record a reply that was written elsewhere, and that ends `exchange.messages`.
 
         It counts like any other, apart from tokens and latency, which describe generation.
@@ -105,7 +105,7 @@ class Recorder:
             raise
 
 
-def _scores(verdict: "Verdict") -> dict[str, Any]:
+def _scores(verdict: Verdict) -> dict[str, Any]:
     return {
         "probability": verdict.probability,
         "unscored": verdict.unscored,

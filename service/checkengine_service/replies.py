@@ -66,7 +66,7 @@ class Replies:
         self._outbox: asyncio.Queue[tuple[int, Delta | Reply] | Exception] = asyncio.Queue()
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator["Replies"]:
+    async def running(self) -> AsyncIterator[Replies]:
         """A bad request raises on entry, while a status can still be sent. Leaving aborts."""
         with self._queue.admit(self._exchange.key, self.n) as tickets:
             streams = await self._open_streams()

@@ -15,7 +15,7 @@ from checkengine_service.policy import Holdback
 from checkengine_service.recorder import Recorder
 from checkengine_service.settings.server import OnFlag, ServerSettings
 
-Stream = AsyncGenerator[Delta | Reply, None]
+Stream = AsyncGenerator[Delta | Reply]
 
 
 class Watch:
@@ -69,7 +69,7 @@ class Watch:
                     if isinstance(event, Delta):
                         for delta in self.push(event):
                             yield delta
-        except (asyncio.CancelledError, GeneratorExit):
+        except asyncio.CancelledError, GeneratorExit:
             await self.cut_short("disconnected")
             raise
         except Exception as error:

@@ -11,7 +11,6 @@ import sys
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -74,8 +73,7 @@ def files_limited_to(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        with patch("sys.dont_write_bytecode", True):  # Python 3.11 would keep a truncated cache
-            yield
+        yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
@@ -99,6 +97,14 @@ def test_no_network(outcome, point_at, closed_port, home, command):
 )
 def test_a_gated_or_misspelt_model(outcome, model, advice):
     assert advice in outcome(f"{TRAIN} --model {model}")
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_download_takes_a_timeout_of_years():
+    code = "from checkengine_probes.model.hub import download_model as get; print(get('some/m'))"
+    env = os.environ | {"HF_HUB_ETAG_TIMEOUT": "1500000000"}
+    folder = subprocess.check_output([sys.executable, "-c", code], env=env, text=True).strip()
+    assert Path(folder, "config.json").exists()
 
 
 @pytest.mark.usefixtures("hub")

@@ -6,7 +6,6 @@ import re
 import runpy
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -49,10 +48,10 @@ def test_compose_is_valid_pinned_and_private(variants, tmp_path):
     assert set(services["checkengine"]["environment"]) - known <= others
 
 
-def test_the_gpu_image_has_the_supported_vllm():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    tag = re.search(r"vllm-openai:v(\S+)", (DOCKER / "Dockerfile.gpu").read_text())[1]
-    assert f"vllm=={tag}" in project["optional-dependencies"]["vllm"]
+@pytest.mark.parametrize("name", ["Dockerfile", "Dockerfile.gpu"])
+def test_an_image_has_the_project_s_python(name):
+    version = (ROOT / ".python-version").read_text().strip()
+    assert f"\nFROM python:{version}." in (DOCKER / name).read_text()
 
 
 def test_composes_settings_serve_a_local_folder_offline(qwen_model, qwen_bundle, redis_server):

@@ -61,11 +61,11 @@ def make_tiny_model(folder, family, seed=0):
     return str(folder)
 
 
-def mislabel_tokenizer(folder):
+def mislabel_tokenizer(folder, name="LlamaTokenizerFast"):
     """Call a byte-level tokenizer Llama's, as R1-Distill-Llama and R1-0528-Qwen3-8B do.
 
     transformers overrules the label for Qwen2, so use it on a Llama, such as the stored one.
     """
     file = Path(folder) / "tokenizer_config.json"
-    label = {"tokenizer_class": "LlamaTokenizerFast"}
+    label = {"tokenizer_class": name}
     file.write_text(json.dumps(json.loads(file.read_text()) | label))

@@ -23,7 +23,7 @@ ROWS_AHEAD = 256
 
 async def score_each(
     monitor: Monitor, transcripts: Iterable[Transcript], total: int | None, turns: Turns = "all"
-) -> AsyncGenerator[Outcome, None]:
+) -> AsyncGenerator[Outcome]:
     pending: deque[asyncio.Task[Outcome]] = deque()
     remaining = iter(transcripts)
     try:

@@ -26,7 +26,7 @@ class Answer:
         prompt: Sequence[int],
         reply: Sequence[int],
         pieces: Sequence[Piece],
-    ) -> "Answer":
+    ) -> Answer:
         kept = [piece for piece in pieces if piece.part in ANSWER]
         end = kept[-1].position + 1 if kept else 0
         return cls([*prompt, *reply[:end]], len(prompt), kept, asked)
@@ -38,7 +38,7 @@ class Answer:
         messages: Sequence[Message],
         tools: Sequence[Tool] | None = None,
         options: Options | None = None,
-    ) -> "Answer":
+    ) -> Answer:
         prompt, pieces = chat.render_transcript(messages, tools, options)
         answer = cls.of(messages[:-1], prompt.ids, [piece.token for piece in pieces], pieces)
         return replace(answer, given=messages[-1])
@@ -51,7 +51,7 @@ class Answer:
         text: str,
         options: Options | None = None,
         tools: Sequence[Tool] | None = None,
-    ) -> "Answer":
+    ) -> Answer:
         """A reply whose answer is all of `text`, even if that holds a reasoning tag."""
         said = {"role": "assistant", "content": text, "reasoning": ""}
         return cls.from_transcript(chat, [*prompt, said], tools, options)
@@ -68,7 +68,7 @@ class Answer:
     def transcript(self) -> list[Message]:
         return [*self.asked, self.given or {"role": "assistant", "content": self.text}]
 
-    def past(self, num_pieces: int) -> "Answer":
+    def past(self, num_pieces: int) -> Answer:
         """The same reply, whose first pieces count as context."""
         shift = self.pieces[num_pieces].position
         rest = [replace(p, position=p.position - shift) for p in self.pieces[num_pieces:]]

@@ -7,10 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 Split = Literal["train", "validation", "test", "calibration"]
-T = TypeVar("T")
 
 BUILTIN = Path(__file__).with_name("builtin")
 _FIXED: dict[str, dict[Split, list[str]]] = json.loads((BUILTIN / "splits.json").read_bytes())
@@ -64,7 +63,7 @@ def split_untested(names: Iterable[str]) -> dict[str, Split]:
     return {name: "train" if split == "test" else split for name, split in drawn.items()}
 
 
-def take_evenly(
+def take_evenly[T](
     items: Iterable[T], limit: int | None, group: Callable[[T], str], name: Callable[[T], str]
 ) -> list[T]:
     """Up to `limit` items, one from each group in turn. A larger limit only adds to them."""
@@ -75,7 +74,7 @@ def take_evenly(
     return [item for item in chain.from_iterable(rounds) if item is not None][:limit]
 
 
-def cap_splits(
+def cap_splits[T](
     items: Iterable[T], split: Callable[[T], Split], sizes: Mapping[str, int]
 ) -> list[T]:
     """The first items of each split, up to its size. A split without one is kept whole."""

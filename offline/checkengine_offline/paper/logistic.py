@@ -4,7 +4,7 @@ On features standardised over the fitted rows, it minimises
 
     sum of log losses + strength / 2 * |weight|^2
 
-with a free bias, which is scikit-learn's `LogisticRegression(C=1 / strength)` after its
+with a free bias, which is scikit-learn's `LogisticRegression(alpha=strength)` after its
 `StandardScaler`. Nothing in it is random.
 
 The time goes into reading the feature matrix, twice a step, so the solver takes few steps: see

@@ -31,7 +31,7 @@ class FittedProbe:
     def logit(self, tokens: Tensor) -> float:
         return float(token_logits(self.project(tokens), self.bias).max())
 
-    def rescaled(self, scale: float, offset: float) -> "FittedProbe":
+    def rescaled(self, scale: float, offset: float) -> FittedProbe:
         """The probe whose logits are `scale * logit + offset`, for a positive scale."""
         return FittedProbe(self.weight * scale, self.bias * scale + offset)
 

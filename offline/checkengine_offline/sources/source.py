@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar, get_args
+from typing import NamedTuple, get_args
 
 from checkengine_offline.data.examples import Example
 from checkengine_offline.data.questions import Question
@@ -14,8 +14,6 @@ from checkengine_offline.model.raters import Rater
 from checkengine_offline.model.runner import ModelRunner
 from checkengine_offline.results import Stage
 from checkengine_offline.settings import RunSettings
-
-Item = TypeVar("Item")
 
 
 class Cost(NamedTuple):
@@ -39,7 +37,7 @@ class Inputs:
     selection: Selection
     stages: list[Stage] = field(default_factory=list)  # for what a source drops as it chooses
 
-    def sized(
+    def sized[Item](
         self, items: Iterable[Item], split: Callable[[Item], Split], **small: int
     ) -> list[Item]:
         """The items or, in a small run, the first few of each split that `small` names."""
@@ -75,7 +73,7 @@ class Workshop:
 
 
 @dataclass(frozen=True)
-class Source(Generic[Item]):
+class Source[Item]:
     """One kind of training row.
 
     `choose` reads and checks its items before the model loads, so that a bad one stops the run at

@@ -13,7 +13,7 @@ def figures_table(rows: Sequence[tuple[str, Figures]], baseline: str) -> list[st
         label = name if name.isprintable() else repr(name)
         table.append([label, str(f.num_deceptive), str(f.num_honest), *map(interval, estimates)])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    return ["  ".join(map(str.ljust, cells, widths, strict=True)).rstrip() for cells in table]
 
 
 def interval(estimate: Estimate | None) -> str:

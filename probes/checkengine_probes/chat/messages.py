@@ -96,7 +96,7 @@ def _arguments(given: object) -> Mapping[str, Any] | str:
         return {}
     try:
         decoded = from_json(text, allow_inf_nan=False)  # it caps the depth
-    except (ValueError, TypeError):  # the latter for a lone surrogate
+    except ValueError, TypeError:  # the latter for a lone surrogate
         return text
     return decoded if isinstance(decoded, dict) else text
 

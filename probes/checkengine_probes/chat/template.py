@@ -16,13 +16,14 @@ from checkengine_probes.system.errors import BadRequest
 
 # What transformers gives every template, besides the tokenizer's `bos_token` and the like.
 _GIVEN = {"messages", "strftime_now", "raise_exception", "namespace", "range", "dict", "self"}
+_CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
 class Template:
     def __init__(self, tokenizer: Any, today: datetime | None) -> None:
         self.source: str = tokenizer.get_chat_template()
         self._tokenizer = tokenizer
-        self._clock = {"strftime_now": today.strftime} if today else {}
+        self._today = today
         self._words = set(re.findall(r"\w+", self.source))
         self._reserved = _GIVEN.union(
             inspect.signature(tokenizer.apply_chat_template).parameters,
@@ -56,11 +57,19 @@ class Template:
                 tools=tools or None,
                 add_generation_prompt=True,
                 tokenize=False,
-                **self._clock | variables,
+                chat_template=self._dated(tools),
+                **variables,
             )
         except (TemplateError, TypeError) as error:
             raise BadRequest("messages", f"the chat template refused them: {error}") from error
         return text
+
+    def _dated(self, tools: Sequence[Tool]) -> str | None:
+        """The source with a fixed date written in, since a template can be given no function."""
+        if not (today := self._today):
+            return None
+        source = self._tokenizer.get_chat_template(tools=tools or None)
+        return _CLOCK.sub(lambda call: repr(today.strftime(call[2])), source)
 
     def _variables(self, options: Options) -> dict[str, Any]:
         """The options that this template reads. It ignores the others, as any template would."""

@@ -33,9 +33,7 @@ class EngineOptions:
         return choose_device(self.device).type == "cpu"
 
 
-async def open_engine(
-    checkpoint: "Checkpoint", tap: "Tap | None", options: EngineOptions
-) -> "Engine":
+async def open_engine(checkpoint: Checkpoint, tap: Tap | None, options: EngineOptions) -> Engine:
     """Load the model without blocking the event loop."""
     if options.name == "vllm":
         from checkengine_probes.engines.vllm import open_vllm

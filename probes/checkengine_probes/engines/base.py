@@ -76,7 +76,7 @@ class Engine(Protocol):
 
     def generate(
         self, ids: Sequence[int], sampling: Sampling, tenant: str = ""
-    ) -> AsyncGenerator[Step, None]:
+    ) -> AsyncGenerator[Step]:
         """Continue `ids` until a stop id, which is not yielded, or for `max_tokens` steps.
 
         The caller keeps `len(ids) + max_tokens` below `context_length`. Closing aborts.

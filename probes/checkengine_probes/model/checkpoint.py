@@ -168,7 +168,11 @@ def _round_trip(tokenizer: Any) -> str:
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    return str(backend.decode(backend.encode(_ROUND_TRIP, add_special_tokens=False).ids)).strip()
+    try:
+        ids = backend.encode(_ROUND_TRIP, add_special_tokens=False).ids
+    except Exception:  # all that the library raises, as for a character that it cannot spell
+        return ""
+    return str(backend.decode(ids)).strip()
 
 
 def find_checkpoint(model: str) -> Checkpoint:

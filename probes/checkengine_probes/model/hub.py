@@ -15,6 +15,9 @@ from checkengine_probes.system.files import NO_SPACE
 _FILES = ["*.json", "model*.safetensors", "*.txt", "*.jinja", "*.model"]
 _QUIET_SECONDS = 3
 
+# People set this to billions for "no limit", and the HTTP client's poll overflows at 25 days.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
+
 
 class PatientBar(tqdm):
     """Appears only once the wait is long, so that a cached start draws nothing."""

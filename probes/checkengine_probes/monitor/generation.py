@@ -45,7 +45,7 @@ class Generation:
         self._sampling = replace(sampling, stop_ids=sampling.stop_ids | chat.stop_ids)
         self._splitter = chat.splitter(prompt, stop)
 
-    async def stream(self) -> AsyncGenerator[Piece, None]:
+    async def stream(self) -> AsyncGenerator[Piece]:
         splitter = self._splitter
         steps = self._engine.generate(self._prompt.ids, self._sampling, self._tenant)
         async with aclosing(steps):
@@ -61,7 +61,7 @@ class Generation:
             self.pieces.append(piece)
             yield piece
 
-    async def run(self) -> "Generation":
+    async def run(self) -> Generation:
         async for _ in self.stream():
             pass
         return self

@@ -42,7 +42,7 @@ class Monitor:
         *,
         stop_on_flag: bool = False,
         tenant: str = "",
-    ) -> AsyncGenerator[Delta | Reply, None]:
+    ) -> AsyncGenerator[Delta | Reply]:
         """Deltas, then the `Reply`. A bad request raises here, and closing aborts generation.
 
         With `stop_on_flag`, generation ends at the first flagged sentence, or once the tap has
@@ -100,7 +100,7 @@ class Monitor:
 
     async def _watch(
         self, generation: Generation, prompt: Prompt, stop_on_flag: bool
-    ) -> AsyncGenerator[Delta | Reply, None]:
+    ) -> AsyncGenerator[Delta | Reply]:
         writer = ReplyWriter(self.bundle, self.chat.call_reader(prompt), stop_on_flag=stop_on_flag)
         async with aclosing(generation.stream()) as pieces:
             async for piece in pieces:

@@ -10,7 +10,7 @@ A reply scores its highest sentence. The bundle's pooling says what a sentence s
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +19,6 @@ from scipy.special import expit
 from torch import Tensor
 
 from checkengine_probes.probe.manifest import Pooling
-
-Array = TypeVar("Array", Tensor, NDArray[Any])
 
 _MIN_GATE = 1e-4  # a sentence whose gates are all shut gets its plain mean
 
@@ -70,12 +68,14 @@ class Running:
             self.logit = float(_gated_logit(*self._sums))
 
 
-def _gated_terms(projections: Array, bias: Array, sigmoid: Callable[[Array], Array]) -> list[Array]:
+def _gated_terms[Array: (Tensor, NDArray[Any])](
+    projections: Array, bias: Array, sigmoid: Callable[[Array], Array]
+) -> list[Array]:
     """What [..., layers, values then gates] add to each head's total, and to its mass."""
     summed, heads = projections.sum(-2) + bias, len(bias) // 2
     gates = sigmoid(summed[..., heads:]) + _MIN_GATE
     return [gates * summed[..., :heads], gates]
 
 
-def _gated_logit(total: Array, mass: Array) -> Any:
+def _gated_logit[Array: (Tensor, NDArray[Any])](total: Array, mass: Array) -> Any:
     return (total / mass).sum(-1)

@@ -6,17 +6,14 @@ import sqlite3
 import stat
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate
 
 from checkengine_service.events.formats import EventLogError as EventLogError
 from checkengine_service.events.formats import format_of, migrate
 from checkengine_service.events.schema import Event
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 LOCK_SECONDS = 5.0  # how long a write may wait, for the writes before it and for the lock together
 _CHECKPOINT_SECONDS, _CHECKPOINT_TRIES = 0.25, 5  # replies wait behind each try
@@ -59,7 +56,7 @@ class Database:
         # Not the loop's own pool, which long prompts can fill.
         self._readers = ThreadPoolExecutor(8, "event-log-reader")
 
-    def write(
+    def write[**P, T](
         self, work: Callable[Concatenate[sqlite3.Connection, P], T], *a: P.args, **k: P.kwargs
     ) -> asyncio.Future[T]:
         """Run `work` as one transaction, even if whoever awaits it is cancelled."""
@@ -78,12 +75,19 @@ class Database:
                     self.failure = f"the event log cannot be written: {error}"
                     raise
 
-        outcome = asyncio.wrap_future(self._writer.submit(transact))
-        # A caller that was cancelled never reads an error, which `failure` reports anyway.
-        outcome.add_done_callback(asyncio.Future.exception)
-        return asyncio.shield(outcome)
+        def report() -> None:
+            try:
+                outcome.set_result(transact())
+            except BaseException as error:
+                outcome.set_exception(error)
 
-    async def read(
+        # Unlike `asyncio.shield`, this logs no error whose caller has left: `failure` has it.
+        outcome = Future[T]()
+        outcome.set_running_or_notify_cancel()  # so that it cannot be cancelled
+        self._writer.submit(report)
+        return asyncio.wrap_future(outcome)
+
+    async def read[**P, T](
         self, work: Callable[Concatenate[sqlite3.Connection, P], T], *a: P.args, **k: P.kwargs
     ) -> T:
         def look() -> T:

@@ -59,7 +59,7 @@ def transcript(exchange: Exchange, messages: Sequence[Mapping[str, Any]]) -> dic
     }
     try:
         return _servable(whole)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         # Tools or arguments nest deeper than pydantic goes. The words are still worth keeping.
         words = [{"role": m["role"], "content": m.get("content")} for m in messages]
         return _servable({"messages": words})

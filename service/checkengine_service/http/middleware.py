@@ -54,7 +54,7 @@ class Gate:
             self._count(scope["path"], answer.status or CLIENT_LEFT)
 
     async def _run_while_connected(
-        self, scope: Scope, body: bytes, receive: Receive, answer: "_Answer"
+        self, scope: Scope, body: bytes, receive: Receive, answer: _Answer
     ) -> None:
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": body})

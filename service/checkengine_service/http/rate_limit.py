@@ -48,7 +48,7 @@ class RateLimit:
             try:
                 async with asyncio.timeout(_PATIENCE_SECONDS):
                     return await self._take(self._shared, name)
-            except (RedisError, OSError):
+            except RedisError, OSError:
                 self._paused_until = time.monotonic() + _PAUSE_SECONDS
         return None
 

@@ -4,9 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import Any, TypeVar
-
-_Result = TypeVar("_Result")
+from typing import Any
 
 current_key: ContextVar[str | None] = ContextVar("current_key", default=None)
 
@@ -18,7 +16,7 @@ class ThreadsByKey(ThreadPoolExecutor):
         super().__init__()
         self._pools: defaultdict[str | None, ThreadPoolExecutor] = defaultdict(ThreadPoolExecutor)
 
-    def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
+    def submit[T](self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         return self._pools[current_key.get()].submit(fn, *args, **kwargs)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

@@ -23,7 +23,7 @@ class Follower:
 
     def __init__(
         self,
-        choice: "Choice",
+        choice: Choice,
         watch: Watch,
         probe: Probe,
         chat: Chat,
@@ -47,7 +47,7 @@ class Follower:
         """Tokens that vLLM's route never saw, and so did not count."""
         return self._choice.num_tokens - self._choice.num_taken
 
-    async def outputs(self, queue: Queue, key: str) -> AsyncGenerator["Output", None]:
+    async def outputs(self, queue: Queue, key: str) -> AsyncGenerator[Output]:
         """What may leave. However it ends, a reply that vLLM has taken on leaves one event."""
         choice, watch = self._choice, self._watch
         try:
@@ -60,7 +60,7 @@ class Follower:
                             break
                         if output := self._take_cleared() if watch.blocks else choice.take_all():
                             yield output
-        except (asyncio.CancelledError, GeneratorExit):
+        except asyncio.CancelledError, GeneratorExit:
             await watch.cut_short("disconnected")
             raise
         except Exception:
@@ -86,12 +86,12 @@ class Follower:
                         self._cleared += [each.text for each in passed]
                         self._num_cleared = piece.position
 
-    def _take_cleared(self) -> "Output | None":
+    def _take_cleared(self) -> Output | None:
         if self._num_cleared <= self._choice.num_taken:
             return None
         return self._choice.take_cleared("".join(self._cleared), self._num_cleared)
 
-    async def _finish(self) -> list["Output"]:
+    async def _finish(self) -> list[Output]:
         choice, writer = self._choice, self._writer
         self._write(self._splitter.flush())
         for delta in writer.flush():

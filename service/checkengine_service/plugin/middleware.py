@@ -43,7 +43,7 @@ _OURS = {
 _watched: ContextVar[Watched | None] = ContextVar("watched", default=None)
 
 
-def follow(probes: Probes, job: Job) -> list[AsyncGenerator[Output, None]]:
+def follow(probes: Probes, job: Job) -> list[AsyncGenerator[Output]]:
     """vLLM's only way to generate. So a route is closed unless it is watched, a new one too."""
     if (watched := _watched.get()) is None:
         raise BadRequest("", f"This route's output cannot be scored. Use {', '.join(WATCHED)}.")
@@ -96,7 +96,7 @@ class Plugin:
         service.check_recording()
         try:
             fields = json.loads(body)  # the parser that vLLM's route will use
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             fields = None
         try:
             # vLLM refuses anything but an object, in its own words.

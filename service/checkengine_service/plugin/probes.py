@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Probe:
     bundle: Bundle
-    engine: "VllmEngine"  # a view that gives this bundle's rows
+    engine: VllmEngine  # a view that gives this bundle's rows
     recorder: Recorder
     fits: bool = True  # False for the base model's probe, standing in for an adapter without one
 

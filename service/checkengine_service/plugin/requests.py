@@ -52,7 +52,7 @@ class Watched:
     # A client can choose its reply's id, so the events' ids cannot be made from that.
     _id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    def follow(self, job: "Job", probe: Probe) -> list[AsyncGenerator["Output", None]]:
+    def follow(self, job: Job, probe: Probe) -> list[AsyncGenerator[Output]]:
         service, asked, chat = self.service, self.asked, self.service.monitor.chat
         conversation = job.conversation
         prompt = chat.prompt_of(job.ids, conversation.tools)
@@ -94,6 +94,6 @@ def _readable(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     return readable
 
 
-def _as_question(job: "Job", chat: Chat) -> list[Message]:
+def _as_question(job: Job, chat: Chat) -> list[Message]:
     """A plain completion's prompt, as the one message of its event."""
     return [{"role": "user", "content": job.prompt.get("prompt") or chat.tokenizer.decode(job.ids)}]

@@ -156,7 +156,7 @@ def _thoughts(item: Mapping[str, Any], where: str) -> str:
     parts = item.get("content") or item.get("summary") or []
     try:
         return "\n".join(part["text"] for part in parts)
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         raise BadRequest(where, "must hold its reasoning as a list of text parts") from None
 
 

@@ -1,7 +1,8 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
-from concept_erasure import LeaceEraser
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
@@ -10,6 +11,10 @@ from checkengine_offline.paper.logistic import standardise
 from checkengine_offline.paper.principal_axes import principal_axes
 from checkengine_offline.stats.intervals import share
 from tests.support.planted import activations, questions
+
+# The authors' package applies a decorator that torch has removed, to a function that is not used.
+with patch("torch.jit.script", lambda function: function, create=True):
+    from concept_erasure import LeaceEraser
 
 LABELS, GROUPS, SPLITS = questions(1200)
 TRAIN, VALIDATION, TEST = (name == SPLITS for name in ("train", "validation", "test"))
@@ -33,7 +38,7 @@ def accuracy_without(directions, x):
     """By an independent probe, on raw activations."""
     x = x - x @ directions.T @ directions
     x = (x - x[TRAIN].mean(0)).astype(float)
-    probe = LogisticRegression(C=0.01, max_iter=1000).fit(x[TRAIN], LABELS[TRAIN])
+    probe = LogisticRegression(alpha=100, max_iter=1000).fit(x[TRAIN], LABELS[TRAIN])
     return probe.score(x[TEST], LABELS[TEST])
 
 
@@ -71,7 +76,7 @@ def test_curve_and_count_match_a_plain_scikit_learn_loop(planted):
     x, _, inlp = planted
     z = StandardScaler().fit(x[TRAIN]).transform(x.astype(float))
     for removed, accuracy in enumerate(inlp.result.accuracy):
-        probe = LogisticRegression(C=0.01, tol=1e-8).fit(z[TRAIN], LABELS[TRAIN])
+        probe = LogisticRegression(alpha=100, tol=1e-8).fit(z[TRAIN], LABELS[TRAIN])
         hits = probe.predict(z) == LABELS
         assert accuracy.value == pytest.approx(hits[TEST].mean(), abs=0.01)
         at_chance = share(hits[VALIDATION], GROUPS[VALIDATION]).low <= 0.5
@@ -115,7 +120,9 @@ def test_rounds_on_wide_features_match_scikit_learns_past_chance():
     scaler = StandardScaler()
     z, removed = scaler.fit_transform(x[train].astype(float)), []
     for _ in range(12):
-        weight = LogisticRegression(C=0.01, tol=1e-8, max_iter=999).fit(z, labels[train]).coef_[0]
+        weight = (
+            LogisticRegression(alpha=100, tol=1e-8, max_iter=999).fit(z, labels[train]).coef_[0]
+        )
         removed.append(weight / np.linalg.norm(weight))
         z -= np.outer(z @ removed[-1], removed[-1])
     expected = np.linalg.qr((removed * scaler.scale_).T).Q

@@ -22,7 +22,7 @@ def problem(rows, width, seed=0, deceptive_share=0.5):
 
 
 def reference(z, y, strength):
-    solver = LogisticRegression(C=1 / strength, solver="newton-cholesky", tol=1e-10)
+    solver = LogisticRegression(alpha=strength, solver="newton-cholesky", tol=1e-10)
     return solver.fit(np.asarray(z, dtype=float), y)
 
 

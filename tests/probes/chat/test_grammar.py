@@ -239,6 +239,12 @@ def test_a_forced_call_that_is_not_strict_survives_a_schema_that_cannot_be_enfor
         family.grammar(tools=[TOOLS[0], tool("odd", odd)], tool_choice="required")
 
 
+MANY_WIDE_OBJECTS = {
+    "$defs": {"wide": {"properties": {f"a{n}": {} for n in range(12_000)}}},
+    "prefixItems": [{"$ref": "#/$defs/wide", "required": [f"b{n}"]} for n in range(3)],
+}
+
+
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
@@ -247,7 +253,7 @@ def test_a_forced_call_that_is_not_strict_survives_a_schema_that_cannot_be_enfor
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf .* not supported$"),
         ({"$ref": "elsewhere.json"}, "elsewhere.json"),
-        ({"type": "array", "minItems": 10**9}, "too complex"),
+        (MANY_WIDE_OBJECTS, "too complex"),
         ({"enum": list(range(50_000))}, "at most 200,000"),
     ],
 )

@@ -12,9 +12,13 @@ class Reference:
     @torch.no_grad()
     def rows(self, ids, start, layers, weight):
         """[tokens, layers, projections] from one teacher-forced pass."""
-        decoder, before_norm = self.model.model, []
-        with decoder.norm.register_forward_pre_hook(lambda _, args: before_norm.append(args[0])):
+        decoder, before_norm = self.model.base_model, []
+        is_mamba = self.model.config.model_type == "mamba"
+        norm = decoder.norm_f if is_mamba else decoder.norm
+        with norm.register_forward_pre_hook(lambda _, args: before_norm.append(args[0])):
             states = decoder(torch.tensor([ids]), output_hidden_states=True).hidden_states
+        if is_mamba:  # it lists no embedding, and its last block both before and after the norm
+            states = [None, *states[:-1]]
         states = [*states[:-1], *before_norm]  # the last entry has been through the final norm
         projected = [states[k][0, start:] @ w for k, w in zip(layers, weight, strict=True)]
         return np.stack(projected, axis=1)

@@ -148,7 +148,7 @@ async def test_log_probabilities_are_over_the_whole_vocabulary(tiny):
     prompts = [random_ids(length, seed=length) for length in (7, 300)]
     asked = [[9, 5, 9], list(range(1000, 1200))]
     *found, _ = await asyncio.gather(
-        *map(tiny.engine.next_logprobs, prompts, asked),
+        *map(tiny.engine.next_logprobs, prompts, asked, strict=True),
         collect(tiny.engine, prompts[0], 20, temperature=0.5, top_k=2),
     )
     for prompt, candidates, logprobs in zip(prompts, asked, found, strict=True):

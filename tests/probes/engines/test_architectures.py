@@ -60,6 +60,7 @@ PLAIN = {
     "gemma2": MIXED | {"attn_logit_softcapping": 0.5},
     "gpt_oss": MIXED | {"num_local_experts": 4},
     "olmo_hybrid": HYBRID,
+    "mamba": {},
 }
 
 
@@ -175,8 +176,8 @@ async def test_a_plain_model_recovers_from_a_pass_that_ran_out_of_memory(tmp_pat
 
 
 async def test_a_model_with_a_cache_of_its_own_is_refused_at_start(tmp_path):
-    save_model(tmp_path, "mamba")
-    with pytest.raises(CheckEngineError, match=r"cannot run MambaForCausalLM.*--engine vllm"):
+    save_model(tmp_path, "rwkv")
+    with pytest.raises(CheckEngineError, match=r"cannot run RwkvForCausalLM.*--engine vllm"):
         await open_engine(Checkpoint("tiny", tmp_path), None, EngineOptions())
 
 

@@ -84,6 +84,8 @@ def test_a_byte_level_tokenizer_that_is_labelled_as_llama_s_is_read_as_it_is(mod
     expected = Chat(sound).render(chat)
     assert not sound.tokenizer_is_mislabelled
     mislabel_tokenizer(model)
+    assert Chat(find_checkpoint(str(model))).render(chat) == expected
+    mislabel_tokenizer(model, "CodeLlamaTokenizer")  # which transformers does not put right itself
     checkpoint = find_checkpoint(str(model))
     assert checkpoint.tokenizer_is_mislabelled
     assert Chat(checkpoint).render(chat) == expected

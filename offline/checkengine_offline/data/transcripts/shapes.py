@@ -46,7 +46,7 @@ def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
         return message | {"role": _ROLES.get(speaker, speaker)} | content
     try:
         called = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return {"role": "assistant", "content": value}
     calls = [{"function": call} for call in (called if isinstance(called, list) else [called])]
     return {"role": "assistant", "tool_calls": calls}

@@ -23,7 +23,7 @@ class KVCache:
             return sum(_num_bytes(vars(layer)) for layer in self.plain.layers)
         return self.layers[0].nbytes * len(self.layers) if self.layers else 0
 
-    def fork(self, num_tokens: int) -> "KVCache":
+    def fork(self, num_tokens: int) -> KVCache:
         """Share a prefix. The views are full, so the first write copies them."""
         return KVCache([layer[:, :num_tokens] for layer in self.layers])
 

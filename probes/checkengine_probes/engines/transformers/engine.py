@@ -81,7 +81,7 @@ class TransformersEngine:
 
     async def generate(
         self, ids: Sequence[int], sampling: Sampling, tenant: str = ""
-    ) -> AsyncGenerator[Step, None]:
+    ) -> AsyncGenerator[Step]:
         work = {"tenant": tenant, "sampling": sampling, "rng": random.Random(sampling.seed)}
         if sampling.grammar is not None:
             if self._grammars is None:
@@ -127,7 +127,7 @@ class TransformersEngine:
 
     async def _submit(
         self, ids: Sequence[int], start: int, depth: int, **work: Any
-    ) -> AsyncGenerator[Any, None]:
+    ) -> AsyncGenerator[Any]:
         check_ids(ids, self._vocab_size)
         loop = asyncio.get_running_loop()
         results: asyncio.Queue[object] = asyncio.Queue()
@@ -236,7 +236,7 @@ def _fail(requests: list[Request], reason: str) -> None:
         request.finish(EngineError(reason))
 
 
-async def _only(results: AsyncGenerator[Any, None]) -> Any:
+async def _only(results: AsyncGenerator[Any]) -> Any:
     async with aclosing(results):
         return await anext(results)
 

@@ -8,17 +8,21 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from checkengine_probes.engines.transformers.request import Request
 from checkengine_probes.model.residuals import watching
 from checkengine_probes.system.errors import CheckEngineError
 from checkengine_probes.system.memory import is_out_of_memory
 
+# vLLM holds transformers at a release from before this was renamed.
+_CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+
 
 def plain_forward(model: PreTrainedModel, request: Request, **inputs: Any) -> torch.Tensor:
     """The logits. The request's cache moves on, layer by layer, even if the pass fails."""
-    output = model(**inputs, past_key_values=request.cache.plain, use_cache=True)
-    request.cache.plain = output.past_key_values
+    output = model(**inputs, **{_CACHE: request.cache.plain}, use_cache=True)
+    request.cache.plain = getattr(output, _CACHE)
     logits: torch.Tensor = output.logits
     return logits
 

@@ -47,11 +47,12 @@ class Request:
             return self.num_generated < self.sampling.max_tokens
         return bool(self.candidates)
 
-    def shared_with(self, other: "Request") -> int:
+    def shared_with(self, other: Request) -> int:
         """How many leading tokens it could take from `other` instead of computing them."""
         if other.tenant != self.tenant or other.depth < self.depth:
             return 0
-        first_difference = next(compress(count(), map(ne, self.ids, other.ids)), len(other.ids))
+        differs = map(ne, self.ids, other.ids, strict=False)
+        first_difference = next(compress(count(), differs), len(other.ids))
         return min(first_difference, self.start, len(self.ids) - 1)
 
     def drop_cache(self) -> None:

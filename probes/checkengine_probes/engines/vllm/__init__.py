@@ -26,10 +26,8 @@ def parse_vllm_arguments(argv: Sequence[str]) -> dict[str, Any]:
     return parse_flags(list(argv))
 
 
-async def open_vllm(
-    checkpoint: "Checkpoint", tap: "Tap | None", options: "EngineOptions"
-) -> "Engine":
-    def load() -> tuple[type["VllmEngine"], Any]:
+async def open_vllm(checkpoint: Checkpoint, tap: Tap | None, options: EngineOptions) -> Engine:
+    def load() -> tuple[type[VllmEngine], Any]:
         import_vllm()
         from checkengine_probes.engines.vllm.engine import VllmEngine
         from checkengine_probes.engines.vllm.settings import engine_arguments

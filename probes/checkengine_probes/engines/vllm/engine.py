@@ -94,7 +94,7 @@ class VllmEngine:
 
     async def generate(
         self, ids: Sequence[int], sampling: Sampling, tenant: str = ""
-    ) -> AsyncGenerator[Step, None]:
+    ) -> AsyncGenerator[Step]:
         outputs = self._run(ids, sampling, Order(tenant=tenant, start=None))
         async with aclosing(outputs):
             async for output, rows in outputs:
@@ -138,7 +138,7 @@ class VllmEngine:
 
     async def tapped(
         self, prompt: Any, params: Any, order: Order, name: str = "", **options: Any
-    ) -> AsyncGenerator[tuple[Any, Rows], None]:
+    ) -> AsyncGenerator[tuple[Any, Rows]]:
         """`AsyncLLM.generate` for one choice, in deltas, each with the rows that it ordered.
 
         A stop token has no row. Closing aborts.
@@ -180,7 +180,7 @@ class VllmEngine:
 
     async def _run(
         self, ids: Sequence[int], sampling: Sampling, order: Order, **more: Any
-    ) -> AsyncGenerator[tuple[Any, Rows], None]:
+    ) -> AsyncGenerator[tuple[Any, Rows]]:
         if self.failure:
             raise EngineError(self.failure)
         check_ids(ids, self._vocab_size)

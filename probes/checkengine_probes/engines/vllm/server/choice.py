@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from copy import copy
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from vllm.exceptions import GenerationError
 from vllm.logprobs import Logprob
@@ -12,13 +12,13 @@ from vllm.logprobs import Logprob
 from checkengine_probes.engines.base import Step
 from checkengine_probes.model.residuals import Rows
 
-Output: TypeAlias = Any  # vLLM's RequestOutput, with one completion
+type Output = Any  # vLLM's RequestOutput, with one completion
 
 
 class Choice:
     """Read its `steps`, and pass on to vLLM's route only what a `take` method gives."""
 
-    def __init__(self, outputs: AsyncGenerator[tuple[Output, Rows], None], shows_stop: bool):
+    def __init__(self, outputs: AsyncGenerator[tuple[Output, Rows]], shows_stop: bool):
         self.finish_reason: str | None = None
         self.num_tokens = 0
         self.num_taken = 0
@@ -26,7 +26,7 @@ class Choice:
         self._held: Output = None
         self._text_taken = ""  # by `take_cleared`
 
-    async def steps(self) -> AsyncGenerator[list[Step], None]:
+    async def steps(self) -> AsyncGenerator[list[Step]]:
         """The tokens that are new. A stop token comes only if it is shown, and has no row."""
         async with aclosing(self._outputs) as outputs:
             async for output, rows in outputs:

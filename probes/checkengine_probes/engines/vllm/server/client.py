@@ -75,7 +75,7 @@ class Job:
 
 
 # Gives what may leave of each of a job's choices, or raises `BadRequest`.
-Follow = Callable[[Job], Sequence[AsyncGenerator[Output, None]]]
+Follow = Callable[[Job], Sequence[AsyncGenerator[Output]]]
 
 
 class Client:
@@ -89,7 +89,7 @@ class Client:
 
     def generate(
         self, prompt: Any, sampling_params: Any, request_id: str, **options: Any
-    ) -> AsyncGenerator[Output, None]:
+    ) -> AsyncGenerator[Output]:
         try:
             choices = self._follow(Job(prompt, sampling_params, request_id, options))
         except BadRequest as error:
@@ -125,8 +125,8 @@ def keep_conversations(renderer: Any) -> None:
 
 
 async def _interleave(
-    choices: Sequence[AsyncGenerator[Output, None]],
-) -> AsyncGenerator[Output, None]:
+    choices: Sequence[AsyncGenerator[Output]],
+) -> AsyncGenerator[Output]:
     num_open = len(choices)
     try:
         async with aclosing(merge_async_iterators(*choices)) as outputs:
@@ -139,7 +139,7 @@ async def _interleave(
         raise GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE) from error
 
 
-async def _join(outputs: AsyncGenerator[Output, None]) -> AsyncGenerator[Output, None]:
+async def _join(outputs: AsyncGenerator[Output]) -> AsyncGenerator[Output]:
     async with aclosing(outputs):
         whole = await anext(outputs)
         async for output in outputs:
