@@ -110,7 +110,7 @@ async def _check_drift(
         drift = drift_of(canary, rows, stored)
         # A model whose values all lie near 0 drifts little, but does not follow the tokens.
         centred = [((v - v.mean(0)) / canary.spread).ravel() for v in (rows[..., 0], stored)]
-        correlation = float(np.corrcoef(centred)[0, 1])
+        correlation = float(np.corrcoef(centred[0], centred[1])[0, 1])
     found = f"{drift:.2f} standard deviations, with a correlation of {correlation:.2f}"
     if not (drift <= MAX_DRIFT and correlation >= MIN_CORRELATION):
         raise CheckEngineError(
