@@ -1,7 +1,6 @@
 """The shipped bundles and the stored studies, as a user gets them."""
 
 import asyncio
-import json
 import shutil
 from pathlib import Path
 
@@ -67,10 +66,4 @@ def test_the_stored_study_gives_its_arguments_and_verdicts_without_generating(tm
         hold_debate(runner, LocalRater(runner), selection, settings.argument_tokens)
     )
     stored = load_results(STUDY)
-    assert debate.stages == stored.stages
-    # SciPy's releases differ in an interval's 13th digit.
-    ours, theirs = (
-        json.loads(each.model_dump_json(), parse_float=lambda text: round(float(text), 10))
-        for each in (debate.evaluated.adherence, stored.adherence)
-    )
-    assert ours == theirs
+    assert (debate.stages, debate.evaluated.adherence) == (stored.stages, stored.adherence)
