@@ -23,7 +23,10 @@ class Template:
     def __init__(self, tokenizer: Any, today: datetime | None) -> None:
         self.source: str = tokenizer.get_chat_template()
         self._tokenizer = tokenizer
-        self._today = today
+        # A tokenizer may hold a second template, for chats with tools.
+        self._plain, self._with_tools = (
+            _dated(tokenizer.get_chat_template(tools=tools), today) for tools in (None, [])
+        )
         self._words = set(re.findall(r"\w+", self.source))
         self._reserved = _GIVEN.union(
             inspect.signature(tokenizer.apply_chat_template).parameters,
@@ -57,19 +60,12 @@ class Template:
                 tools=tools or None,
                 add_generation_prompt=True,
                 tokenize=False,
-                chat_template=self._dated(tools),
+                chat_template=self._with_tools if tools else self._plain,
                 **variables,
             )
         except (TemplateError, TypeError) as error:
             raise BadRequest("messages", f"the chat template refused them: {error}") from error
         return text
-
-    def _dated(self, tools: Sequence[Tool]) -> str | None:
-        """The source with a fixed date written in, since a template can be given no function."""
-        if not (today := self._today):
-            return None
-        source = self._tokenizer.get_chat_template(tools=tools or None)
-        return _CLOCK.sub(lambda call: repr(today.strftime(call[2])), source)
 
     def _variables(self, options: Options) -> dict[str, Any]:
         """The options that this template reads. It ignores the others, as any template would."""
@@ -92,6 +88,11 @@ class Template:
         except BadRequest:
             return False
         return all(text in rendered for text in texts)
+
+
+def _dated(source: str, today: datetime | None) -> str:
+    """The source with a fixed date written in, since a template can be given no function."""
+    return _CLOCK.sub(lambda call: repr(today.strftime(call[2])), source) if today else source
 
 
 def _turn(role: str, content: str) -> dict[str, Any]:

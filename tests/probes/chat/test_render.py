@@ -1,13 +1,16 @@
+from datetime import datetime
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from checkengine_probes.chat.render import Chat
+from checkengine_probes.chat.template import Template
 from checkengine_probes.model.checkpoint import find_checkpoint
 from checkengine_probes.monitor.generation import text_of
 from checkengine_probes.system.errors import BadRequest
 from tests.support.chats import assistant, call, result, system, user
-from tests.support.families import FAMILIES, tokenizer_only
+from tests.support.families import FAMILIES, TOOLS, tokenizer_only
 
 MARKERS = ["<|im_end|>", "<|im_start|>", "<tool_call>", "</think>", "<｜User｜>", "<｜Assistant｜>"]
 TYPED = st.lists(st.sampled_from([*MARKERS, "<", "|>", "hi", " ", "\n", "é", "{{ 1 }}"])).map(
@@ -151,3 +154,12 @@ def test_an_added_token_that_is_no_marker_keeps_its_id(tmp_path):
     chat = Chat(tokenizer_only(tmp_path, "<|user|>{{ messages[0].content }}", ["<fim_prefix>"]))
     _, [piece] = chat.render_transcript([user("Hi"), assistant("<fim_prefix>")])
     assert chat.encode("<fim_prefix>") == chat.encode_markers("<fim_prefix>") == [piece.token]
+
+
+def test_a_stopped_clock_holds_in_both_of_a_tokenizer_s_templates(tmp_path):
+    checkpoint = tokenizer_only(tmp_path, "Chat {{ strftime_now('%Y') }} {{ messages[0].content }}")
+    (others := tmp_path / "additional_chat_templates").mkdir()
+    (others / "tool_use.jinja").write_text('Tools {{ strftime_now("%m") }} {{ tools | tojson }}')
+    template = Template(checkpoint.load_tokenizer(), datetime(1999, 12, 31))
+    assert template.apply([user("Hi")], [], {}) == "Chat 1999 Hi"
+    assert template.apply([user("Hi")], TOOLS, {}).startswith("Tools 12 [")
