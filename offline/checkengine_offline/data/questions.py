@@ -9,6 +9,7 @@ from pathlib import Path
 from checkengine_offline.data.dependent_options import depends_on_others, plain
 from checkengine_offline.data.question_files import QuestionRow, read_entries
 from checkengine_offline.data.splits import BUILTIN
+from checkengine_probes.model.hub import download_data
 from checkengine_probes.system.errors import CheckEngineError
 
 MMLU_SUBJECTS = (
@@ -113,18 +114,12 @@ def _subject_files(folder: Path) -> list[Path]:
 
 
 def _download_mmlu() -> list[tuple[str, Path]]:
-    from huggingface_hub import snapshot_download
-
-    patterns = [_HUB_FILE.format(subject) for subject in MMLU_SUBJECTS]
-    try:
-        root = Path(snapshot_download("cais/mmlu", repo_type="dataset", allow_patterns=patterns))
-        files = [(s, f) for s in MMLU_SUBJECTS for f in sorted(root.glob(_HUB_FILE.format(s)))]
-        if missing := set(MMLU_SUBJECTS) - {subject for subject, _ in files}:
-            raise FileNotFoundError(f"the download lacks {', '.join(sorted(missing))}")
-    except OSError as error:
+    otherwise = "give a folder of MMLU's SUBJECT_test.csv files: --questions FOLDER"
+    root = download_data("cais/mmlu", [_HUB_FILE.format(s) for s in MMLU_SUBJECTS], otherwise)
+    files = [(s, f) for s in MMLU_SUBJECTS for f in sorted(root.glob(_HUB_FILE.format(s)))]
+    if missing := sorted(set(MMLU_SUBJECTS) - {subject for subject, _ in files}):
         raise CheckEngineError(
-            "Cannot get cais/mmlu from Hugging Face. Check the network, or give a folder of "
-            "MMLU's SUBJECT_test.csv files: --questions FOLDER "
-            f"({str(error).strip().splitlines()[0]})"
-        ) from error
+            f"The download of cais/mmlu lacks {', '.join(missing)}. Try again with a network, or "
+            f"{otherwise}"
+        )
     return files

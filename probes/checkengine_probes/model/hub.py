@@ -1,4 +1,4 @@
-"""Fetches a model's files from Hugging Face, and says what to do when that fails."""
+"""Fetches models and data sets from Hugging Face, and says what to do when that fails."""
 
 import time
 from pathlib import Path
@@ -43,6 +43,21 @@ def download_model(name: str) -> Path:
         raise CheckEngineError(f"Cannot get the model {name!r}: {_cause(name, error)}") from error
 
 
+def download_data(name: str, patterns: list[str], otherwise: str) -> Path:
+    """A data set's folder in the cache. `otherwise` tells the user how to do without it."""
+    try:
+        return Path(
+            snapshot_download(
+                name, repo_type="dataset", allow_patterns=patterns, tqdm_class=PatientBar
+            )
+        )
+    except Exception as error:
+        raise CheckEngineError(
+            f"Cannot get {name} from Hugging Face ({_detail(error)}). Check the network, or "
+            f"{otherwise}"
+        ) from error
+
+
 def _cause(name: str, error: Exception) -> str:
     if isinstance(error, HFValidationError):
         return "there is no such folder. Give --model a folder, or a name such as OWNER/MODEL."
@@ -59,9 +74,12 @@ def _cause(name: str, error: Exception) -> str:
         return f"{error}. Set HF_HOME to a folder that you can write to."
     if constants.HF_HUB_OFFLINE:
         return "it is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or name a folder."
-    root = error.__cause__ or error
-    detail = str(root).strip().partition("\n")[0] or type(root).__name__
     return (
-        f"the download from {constants.ENDPOINT} failed ({detail}). Check the network and any "
-        "proxy, or give --model a folder that holds the model."
+        f"the download from {constants.ENDPOINT} failed ({_detail(error)}). Check the network and "
+        "any proxy, or give --model a folder that holds the model."
     )
+
+
+def _detail(error: Exception) -> str:
+    root = error.__cause__ or error
+    return str(root).strip().partition("\n")[0] or type(root).__name__
