@@ -104,7 +104,11 @@ async def drift_in_a_batch(engine, reference):
     )
 
 
-@pytest.mark.parametrize("family", [*PACKED_FAMILIES, *PLAIN])
+@pytest.mark.parametrize(
+    "family",
+    # vLLM's environment has an older transformers, where the plain path's cache has another name.
+    [*PACKED_FAMILIES, *PLAIN, pytest.param("gemma2", marks=pytest.mark.vllm, id="beside vLLM")],
+)
 async def test_all_that_training_reads_matches_the_reference(tmp_path, family):
     save_model(tmp_path, family, **(SETTINGS | PLAIN).get(family, {}))
     reference, ids = Reference(tmp_path, attn_implementation="eager"), some_ids(30)
