@@ -43,7 +43,7 @@ def auroc(scores: ArrayLike, labels: ArrayLike, groups: ArrayLike) -> Estimate |
     value = float(weighted(np.ones((1, len(values))))[0])
     by_row = _newcombe(value, len(below), len(negatives))
     group_of = _numbered(groups, len(values))
-    by_group = _bootstrap(lambda drawn: weighted(drawn[:, group_of]), group_of)
+    by_group = bootstrap(lambda drawn: weighted(drawn[:, group_of]), group_of)
     return _widest(value, by_row, by_group)
 
 
@@ -55,7 +55,7 @@ def share(hits: ArrayLike, groups: ArrayLike) -> Estimate | None:
     by_row = _clopper_pearson(int(hit.sum()), hit.size)
     group_of = _numbered(groups, hit.size)
     hits_in, sizes = np.bincount(group_of, weights=hit), np.bincount(group_of).astype(float)
-    by_group = _bootstrap(lambda drawn: (drawn @ hits_in) / (drawn @ sizes), group_of)
+    by_group = bootstrap(lambda drawn: (drawn @ hits_in) / (drawn @ sizes), group_of)
     return _widest(float(hit.mean()), by_row, by_group)
 
 
@@ -97,7 +97,7 @@ def _numbered(groups: ArrayLike, num_rows: int) -> NDArray[np.intp]:
     return group_of if len(names) > 1 else np.arange(num_rows)
 
 
-def _bootstrap(
+def bootstrap(
     statistic: Callable[[Floats], Floats], group_of: NDArray[np.intp]
 ) -> tuple[float, float]:
     """`statistic` maps the [resamples, groups] times drawn to one value a resample."""
