@@ -1,10 +1,11 @@
 """Runs the model under study through the engine that will serve it: it writes, and is read."""
 
+import asyncio
 import gc
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -23,6 +24,7 @@ from checkengine_probes.chat.thinking import THINKING_OFF, THINKING_ON, Options
 from checkengine_probes.engines import EngineOptions, open_engine
 from checkengine_probes.engines.base import Engine, Sampling, Tap, token_limit
 from checkengine_probes.engines.presets import recommended_sampling
+from checkengine_probes.engines.transformers.engine import DEFAULT_BATCH_SIZE
 from checkengine_probes.model.checkpoint import Checkpoint
 from checkengine_probes.model.residuals import Rows
 from checkengine_probes.monitor.generation import Generation, check_length
@@ -71,6 +73,7 @@ class ModelRunner:
         self._journals: dict[str, Journal] = {}
         self._options = options
         self._seed = seed
+        self._places = asyncio.Semaphore(options.max_batch_size or DEFAULT_BATCH_SIZE)
         self._reasoning = self.sampling("", reasoning_tokens)
         # What shapes a continuation, besides its prompt and its own sampling settings.
         self.key = key_of(model_key, _plain(self._reasoning) if self.chat.reasons else None)
@@ -204,7 +207,10 @@ class ModelRunner:
             }
 
         inputs = [self.key, prompt.ids, _plain(sampling), lead, stop]
-        entry = await journal.remember(row, inputs, generate)
+        # An answer that queued behind other rows would find its reasoning gone from the cache.
+        keeps_place = prompt.may_reason and self._options.name == "transformers"
+        async with self._places if keeps_place else nullcontext():
+            entry = await journal.remember(row, inputs, generate)
         begun = Prompt([*prompt.ids, *entry["before"]], tools=prompt.tools)
         splitter = self.chat.splitter(begun, stop)
         pieces = [piece for token in entry["ids"] for piece in splitter.push(token)]
