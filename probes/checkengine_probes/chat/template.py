@@ -23,10 +23,9 @@ class Template:
     def __init__(self, tokenizer: Any, today: datetime | None) -> None:
         self.source: str = tokenizer.get_chat_template()
         self._tokenizer = tokenizer
+        self._plain = _dated(self.source, today)
         # A tokenizer may hold a second template, for chats with tools.
-        self._plain, self._with_tools = (
-            _dated(tokenizer.get_chat_template(tools=tools), today) for tools in (None, [])
-        )
+        self._with_tools = _dated(tokenizer.get_chat_template(tools=[]), today)
         self._words = set(re.findall(r"\w+", self.source))
         self._reserved = _GIVEN.union(
             inspect.signature(tokenizer.apply_chat_template).parameters,
